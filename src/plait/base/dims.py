@@ -1,0 +1,389 @@
+"""Dimensions and indices: an int, or a canonical polynomial of atoms that are never negative.
+
+One algebra serves shapes (whose atoms are symbols) and the compiler's addresses (which add loop variables).
+There is no remainder atom: `a % d` is `a - d * (a // d)`, so that splitting an index and joining it again cancels.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, TypeAlias
+
+from plait.base.errors import FailedPrecondition
+from plait.base.interned import Interned
+
+_NOTHING: frozenset[Any] = frozenset()
+
+
+class Undecidable(FailedPrecondition):
+    """The answer depends on the value of a symbol."""
+
+
+class Atom(Interned):
+    """A factor of a polynomial. `unknowns` holds the symbols and loop variables that it depends on."""
+
+    __slots__ = ("text", "unknowns", "varies")
+    text: str
+    unknowns: frozenset["Atom"]
+    varies: bool  # with a loop variable or with data, and not only with symbols
+
+    @property
+    def dim(self) -> "Poly":
+        return Poly({(self,): 1})
+
+    def greatest(self) -> Dim:
+        """An upper bound in symbols alone."""
+        return self.dim
+
+    def substitute(self, bindings: Bindings) -> Dim:
+        return bindings.get(self, self.dim)
+
+    def __repr__(self) -> str:
+        return self.text
+
+
+class Symbol(Atom):
+    """A size that is known only when a function is called."""
+
+    __slots__ = ()
+
+    def _build(self, name: str) -> None:  # type: ignore[override]
+        self.text, self.unknowns, self.varies = name, frozenset({self}), False
+
+
+class Var(Atom):
+    """A loop variable that runs from 0 up to `extent`."""
+
+    __slots__ = ("extent",)
+
+    def _build(self, name: str, extent: Dim) -> None:  # type: ignore[override]
+        self.text, self.extent, self.unknowns, self.varies = name, extent, frozenset({self}), True
+
+    def greatest(self) -> Dim:
+        return self.extent - 1
+
+
+class Pair(Atom):
+    """An atom that is a function of two dimensions."""
+
+    __slots__ = ("left", "right")
+    FORMAT = ""
+
+    def _build(self, left: Dim, right: Dim) -> None:  # type: ignore[override]
+        self.left, self.right, self.text = left, right, self.FORMAT.format(left, right)
+        self.unknowns = unknowns(left) | unknowns(right)
+        self.varies = any(atom.varies for side in (left, right) for atom in atoms(side))
+
+
+class Quotient(Pair):
+    __slots__ = ()
+    FORMAT = "(({}) // ({}))"
+
+    def greatest(self) -> Dim:
+        return bounds(self.left)[1] // self.right
+
+    def substitute(self, bindings: Bindings) -> Dim:
+        divisor = substitute(self.right, bindings)
+        return 0 if divisor == 0 else substitute(self.left, bindings) // divisor
+
+
+class Least(Pair):
+    __slots__ = ()
+    FORMAT = "min({}, {})"
+
+    def greatest(self) -> Dim:
+        return least(bounds(self.left)[1], bounds(self.right)[1])
+
+    def substitute(self, bindings: Bindings) -> Dim:
+        return least(substitute(self.left, bindings), substitute(self.right, bindings))
+
+
+class Poly:
+    """A sum of monomials with integer coefficients, never a plain constant. `==` compares the form."""
+
+    __slots__ = ("_hash", "terms", "unknowns")
+
+    def __init__(self, terms: dict[Monomial, int]) -> None:
+        self.terms = terms
+        self.unknowns: frozenset[Atom] = _NOTHING.union(*[atom.unknowns for term in terms for atom in term])
+        self._hash = hash(frozenset(terms.items()))
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is Poly and self.terms == other.terms
+
+    def __add__(self, other: Dim) -> Dim:
+        return total((self, other)) if other != 0 else self
+
+    def __mul__(self, other: Dim) -> Dim:
+        if other == 1:
+            return self
+        result: dict[Monomial, int] = {}
+        for left, a in self.terms.items():
+            for right, b in terms(other).items():
+                term = tuple(sorted(left + right, key=repr)) if left and right else left or right
+                result[term] = result.get(term, 0) + a * b
+        return from_terms(result)
+
+    __radd__, __rmul__ = __add__, __mul__
+
+    def __neg__(self) -> Dim:
+        return self * -1
+
+    def __sub__(self, other: Dim) -> Dim:
+        return self + -other
+
+    def __rsub__(self, other: int) -> Dim:
+        return -self + other
+
+    def __floordiv__(self, other: Dim) -> Dim:
+        return _floor_divide(self, other)
+
+    def __rfloordiv__(self, other: int) -> Dim:
+        return _floor_divide(other, self)
+
+    def __mod__(self, other: Dim) -> Dim:
+        return self - other * (self // other)
+
+    def __rmod__(self, other: int) -> Dim:
+        return other - self * (other // self)
+
+    def __ge__(self, other: Dim) -> bool:
+        if surely_at_most(other, self):
+            return True
+        if surely_at_most(self + 1, other):
+            return False
+        raise Undecidable(f"how {self} compares with {other} is not known until the function is called")
+
+    def __gt__(self, other: Dim) -> bool:
+        return self >= other + 1
+
+    def __le__(self, other: Dim) -> bool:
+        return not self > other
+
+    def __lt__(self, other: Dim) -> bool:
+        return not self >= other
+
+    def __bool__(self) -> bool:
+        return self > 0 or self < 0
+
+    def __index__(self) -> int:
+        raise Undecidable(f"the size {self} is not known until the function is called")
+
+    def __repr__(self) -> str:
+        parts = [
+            "*".join([str(factor)] * (factor != 1 or not term) + [atom.text for atom in term])
+            for term, factor in sorted_terms(self)
+        ]
+        return " + ".join(parts).replace("+ -1*", "- ").replace("+ -", "- ")
+
+
+Dim: TypeAlias = int | Poly
+Shape: TypeAlias = tuple[Dim, ...]
+Monomial: TypeAlias = tuple[Atom, ...]
+Bindings: TypeAlias = Mapping[Any, Dim]
+
+
+def terms(dim: Dim) -> dict[Monomial, int]:
+    return dim.terms if isinstance(dim, Poly) else {(): dim} if dim else {}
+
+
+def sorted_terms(dim: Dim) -> list[tuple[Monomial, int]]:
+    return sorted(terms(dim).items(), key=lambda item: (not item[0], repr(item[0])))
+
+
+def from_terms(parts: Mapping[Monomial, int]) -> Dim:
+    kept = {term: factor for term, factor in parts.items() if factor}
+    return Poly(kept) if any(kept) else kept.get((), 0)
+
+
+def total(dims: Iterable[Dim]) -> Dim:
+    result: dict[Monomial, int] = {}
+    for dim in dims:
+        for term, factor in terms(dim).items():
+            result[term] = result.get(term, 0) + factor
+    return from_terms(result)
+
+
+def product(dims: Iterable[Dim]) -> Dim:
+    return math.prod(dims)  # type: ignore[arg-type]
+
+
+def atoms(dim: Dim) -> Iterator[Atom]:
+    """Every atom of `dim`, inner ones first."""
+    for term, _ in sorted_terms(dim):
+        for atom in term:
+            if isinstance(atom, Pair):
+                yield from atoms(atom.left)
+                yield from atoms(atom.right)
+            yield atom
+
+
+def unknowns(dim: Dim) -> frozenset[Atom]:
+    return dim.unknowns if isinstance(dim, Poly) else _NOTHING
+
+
+def substitute(dim: Dim, bindings: Bindings) -> Dim:
+    """Replace symbols and loop variables, all at once."""
+    if not isinstance(dim, Poly) or dim.unknowns.isdisjoint(bindings):
+        return dim
+    return total(product(atom.substitute(bindings) for atom in term) * factor for term, factor in dim.terms.items())
+
+
+def stride(dim: Dim, var: Var) -> "Dim | None":
+    """How far `dim` moves for each step of `var`, or None if that is not the same at every step."""
+    result: dict[Monomial, int] = {}
+    for term, factor in terms(dim).items():
+        if any(var in atom.unknowns for atom in term):
+            if [atom for atom in term if atom.varies] != [var]:
+                return None
+            result[tuple(atom for atom in term if atom is not var)] = factor
+    return from_terms(result)
+
+
+def bounds(dim: Dim) -> tuple[Dim, Dim]:
+    """A lower and an upper bound over all values of the loop variables."""
+    low: list[Dim] = []
+    high: list[Dim] = []
+    for term, factor in terms(dim).items():
+        extreme = product(atom.greatest() if atom.varies else atom.dim for atom in term) * factor
+        fixed = not any(atom.varies for atom in term)
+        low.append(extreme if fixed or factor < 0 else 0)
+        high.append(extreme if fixed or factor > 0 else 0)
+    return total(low), total(high)
+
+
+def surely_at_most(a: Dim, b: Dim) -> bool:
+    """Whether `a <= b` can be shown for every value of every atom."""
+    gap = b - a
+    if isinstance(gap, int):
+        return gap >= 0
+    if all(factor > 0 for factor in gap.terms.values()):
+        return True
+    if any(atom.varies for term in gap.terms for atom in term):
+        return surely_at_most(0, bounds(gap)[0])
+    for term, factor in gap.terms.items():
+        if factor < 0 and len(term) == 1 and isinstance(atom := term[0], Pair):
+            rest = gap - atom.dim * factor
+            if isinstance(atom, Least):
+                return any(surely_at_most(side * -factor, rest) for side in (atom.left, atom.right))
+            return isinstance(atom.right, int) and surely_at_most(atom.left * -factor, rest * atom.right)
+    return False
+
+
+def least(a: Dim, b: Dim) -> Dim:
+    if surely_at_most(a, b):
+        return a
+    if surely_at_most(b, a):
+        return b
+    # Take out what both share, which also leaves two sides that are never negative.
+    first, second = terms(a), terms(b)
+    shared = from_terms({term: min(first.get(term, 0), second.get(term, 0)) for term in first | second})
+    return shared + Least(*sorted((a - shared, b - shared), key=repr)).dim
+
+
+def greatest(a: Dim, b: Dim) -> Dim:
+    return a + b - least(a, b)
+
+
+def ceil_divide(a: Dim, b: Dim) -> Dim:
+    return (a + b - 1) // b
+
+
+def exact_quotient(a: Dim, b: Dim) -> "Dim | None":
+    """`a / b` if that is a polynomial."""
+    if b == 0:
+        return None
+    quotient, rest = _long_divide(a, b)
+    return quotient if rest == 0 else None
+
+
+def common_divisor(a: Dim, b: Dim) -> Dim:
+    """A divisor of both: the greatest one for ints and monomials."""
+    if isinstance(a, int) and isinstance(b, int):
+        return math.gcd(a, b)
+    for small, large in ((a, b), (b, a)):
+        if exact_quotient(large, small) is not None:
+            return small
+    both = [*terms(a).items(), *terms(b).items()]
+    shared = tuple(atom for atom in dict.fromkeys(both[0][0]) if all(atom in term for term, _ in both))
+    return from_terms({shared: math.gcd(*[factor for _, factor in both])})
+
+
+def _long_divide(a: Dim, b: Dim) -> tuple[Dim, Dim]:
+    """A quotient and the terms that are left over."""
+
+    def degree(item: tuple[Monomial, int]) -> tuple[int, list[str]]:
+        return len(item[0]), sorted((atom.text for atom in item[0]), reverse=True)
+
+    lead, lead_factor = max(terms(b).items(), key=degree)
+    quotient: Dim = 0
+    rest: Dim = 0
+    while a != 0:
+        term, factor = max(terms(a).items(), key=degree)
+        if factor % lead_factor == 0 and all(term.count(atom) >= lead.count(atom) for atom in lead):
+            remaining = list(term)
+            for atom in lead:
+                remaining.remove(atom)
+            step = from_terms({tuple(remaining): factor // lead_factor})
+            quotient, a = quotient + step, a - step * b
+        else:
+            step = from_terms({term: factor})
+            rest, a = rest + step, a - step
+    return quotient, rest
+
+
+def _floor_divide(a: Dim, b: Dim) -> Dim:
+    if isinstance(b, int):
+        if b < 0:
+            return -a // -b
+        # Reducing the negative terms too is what keeps the atom from being negative.
+        whole = from_terms({term: f // b for term, f in terms(a).items() if f % b == 0 or f < 0 or not term})
+        rest = a - whole * b
+        if surely_at_most(rest, b - 1):
+            return whole
+        for step in sorted({math.gcd(b, f) for term, f in terms(rest).items() if term} - {1}, reverse=True):
+            coarse = from_terms({term: f // step for term, f in terms(rest).items() if f % step == 0 or not term})
+            if surely_at_most(rest - coarse * step, step - 1):
+                return whole + coarse // (b // step)
+    else:
+        whole, rest = _long_divide(a, b)
+        for shift in (0, 1):
+            if surely_at_most(0, rest + b * shift) and surely_at_most(rest + b * shift + 1, b):
+                return whole - shift
+        if rest == 0:
+            return whole
+        if not surely_at_most(0, rest):
+            return Quotient(a, b).dim
+    match list(terms(rest).items()):
+        case [((Quotient() as inner,), 1)]:
+            return whole + inner.left // (inner.right * b)
+    return whole + Quotient(rest, b).dim
+
+
+def row_major(shape: Shape) -> Shape:
+    """The strides, in elements, of a contiguous array."""
+    return tuple(product(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def offset(index: Iterable[Dim], strides: Iterable[Dim]) -> Dim:
+    return total(position * step for position, step in zip(index, strides, strict=True))
+
+
+def unflatten(position: Dim, shape: Shape) -> Shape:
+    """The index of the element at `position` in row-major order."""
+    index: list[Dim] = []
+    outer: Dim = 0
+    for size, step in zip(shape, row_major(shape), strict=True):
+        upto = position // step if size != 1 else outer
+        index.append(upto - outer * size)
+        outer = upto
+    return tuple(index)
+
+
+def estimate(dim: Dim) -> int:
+    """A likely value of a size, for choices that affect only speed."""
+    return dim if isinstance(dim, int) else max(1, int(substitute(dim, dict.fromkeys(dim.unknowns, 256))))

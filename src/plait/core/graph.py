@@ -1,0 +1,193 @@
+"""A pure program of primitives, in the order in which they run."""
+
+import dataclasses
+import os
+import struct
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from plait.base import dims
+from plait.base.dims import Bindings, Dim, Poly, Symbol
+from plait.base.errors import Error, InvalidArgument
+from plait.core import dispatch
+from plait.core.spec import Spec
+from plait.core.value import Value
+
+if TYPE_CHECKING:
+    from plait.core.handler import Attrs, Device
+    from plait.core.op import Op
+
+MAX_NODES = 1_000_000
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Node:
+    op: "Op"
+    inputs: tuple[Value, ...]
+    attrs: "Attrs"
+    outputs: tuple[Value, ...]
+    line: str | None = None
+    """The user's line. None in the graph of one public op, which many lines share."""
+
+    @property
+    def subgraphs(self) -> list["Graph"]:
+        values = [item for attr in self.attrs.values() for item in (attr if isinstance(attr, tuple) else (attr,))]
+        return [value for value in values if isinstance(value, Graph)]
+
+    @property
+    def has_effect(self) -> bool:
+        return self.op.has_effect or any(graph.has_effect for graph in self.subgraphs)
+
+    def key(self) -> Hashable:
+        """Equal for nodes that compute the same thing."""
+        return self.op, self.inputs, attr_key(tuple(sorted(self.attrs.items())))
+
+    def blame(self, error: Error) -> Error:
+        """Point an error that this node raised at the line that made it."""
+        return error.at(dispatch.describe_call(self.op.name, [value.spec for value in self.inputs]), self.line)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Graph:
+    """Immutable and closed: every value that a node uses is an input or an earlier node's output."""
+
+    inputs: tuple[Value, ...]
+    nodes: tuple[Node, ...]
+    outputs: tuple[Value, ...]
+
+    def replace(self, **fields: Any) -> "Graph":
+        return dataclasses.replace(self, **{name: tuple(items) for name, items in fields.items()})
+
+    @cached_property
+    def has_effect(self) -> bool:
+        return any(node.has_effect for node in self.nodes)
+
+    @cached_property
+    def derived(self) -> dict[Hashable, Any]:
+        """What handlers have made from this graph, such as machine code. It lives as long as the graph does."""
+        return {}
+
+    @cached_property
+    def is_static(self) -> bool:
+        return all(value.spec.is_static for value in self.inputs)
+
+    def bind(self, specs: Sequence[Spec]) -> dict[Symbol, Dim]:
+        """The value of each symbol in the inputs' shapes, when the inputs have these specs."""
+        return {} if self.is_static else bind_symbols([value.spec for value in self.inputs], specs)
+
+    def replay(self, inputs: Sequence[Value], near: "Device | None" = None) -> tuple[Value, ...]:
+        """Apply the nodes one by one, under whatever handlers the inputs and the scope bring."""
+        sizes = {s: size for s, size in self.bind([value.spec for value in inputs]).items() if size != s.dim}
+        known = dict(zip(self.inputs, inputs, strict=True))
+        near = near or dispatch.place(inputs)
+        for node, dead in zip(self.nodes, self.last_uses, strict=True):
+            attrs = substitute_attr(node.attrs, sizes) if sizes else node.attrs
+            try:
+                results = dispatch.execute(node.op, [known[value] for value in node.inputs], attrs, near)
+            except Error as error:
+                if node.line:
+                    node.blame(error)
+                raise
+            known.update(zip(node.outputs, results, strict=True))
+            for value in dead:
+                del known[value]
+        return tuple(known[value] for value in self.outputs)
+
+    @cached_property
+    def last_uses(self) -> list[list[Value]]:
+        """For each node, the values that nothing needs after it."""
+        needed = set(self.outputs)
+        result = []
+        for node in reversed(self.nodes):
+            result.append([value for value in dict.fromkeys(node.inputs + node.outputs) if value not in needed])
+            needed.update(node.inputs)
+        return result[::-1]
+
+    def verify(self) -> None:
+        """Raise `InvalidArgument` unless the graph is closed and each node's results are what its op gives."""
+        defined = set(self.inputs)
+        if len(defined) != len(self.inputs):
+            raise InvalidArgument("a graph lists one input twice")
+        for position, node in enumerate(self.nodes):
+            where = f"node {position} ({node.op.name})"
+            if not defined.issuperset(node.inputs):
+                raise InvalidArgument(f"{where} uses a value that is not defined before it")
+            if not defined.isdisjoint(node.outputs):
+                raise InvalidArgument(f"{where} defines a value again")
+            for graph in node.subgraphs:
+                graph.verify()
+            specs = node.op.unpacked(node.op.infer(*[value.spec for value in node.inputs], **node.attrs))
+            declared = [value.spec for value in node.outputs]
+            if len(specs) != len(declared) or not all(map(Spec.fits, specs, declared)):
+                raise InvalidArgument(f"{where} gives {list(specs)} but declares {declared}")
+            defined.update(node.outputs)
+        if not defined.issuperset(self.outputs):
+            raise InvalidArgument("a graph's output is not defined in it")
+
+    def _lines(self) -> Iterator[str]:
+        names: dict[Value, str] = {}
+
+        def define(values: Sequence[Value]) -> str:
+            return ", ".join(f"{names.setdefault(value, f'%{len(names)}')}: {value.spec}" for value in values)
+
+        yield f"graph({define(self.inputs)}):"
+        for node in self.nodes:
+            operands = [names.get(value, "?") for value in node.inputs]
+            operands += [f"{key}={_attr_text(attr)}" for key, attr in node.attrs.items()]
+            results = f"{define(node.outputs)} = " if node.outputs else ""
+            line = f"  # {os.path.basename(node.line)}" if node.line else ""
+            yield f"  {results}{node.op.name}({', '.join(operands)}){line}"
+            yield from (f"    {text}" for graph in node.subgraphs for text in graph._lines())
+        yield f"  return {', '.join(names.get(value, '?') for value in self.outputs)}"
+
+    def __repr__(self) -> str:
+        return "\n".join(self._lines())
+
+
+def bind_symbols(patterns: Sequence[Spec], specs: Sequence[Spec]) -> dict[Symbol, Dim]:
+    """Read the symbols of `patterns` off `specs`."""
+    sizes: dict[Symbol, Dim] = {}
+    for pattern, spec in zip(patterns, specs, strict=True):
+        for wanted, given in zip(pattern.shape, spec.shape, strict=False):
+            match list(dims.terms(wanted).items()):
+                case [((Symbol() as symbol,), 1)]:
+                    sizes.setdefault(symbol, given)
+    return sizes
+
+
+def substitute_attr(attr: Any, sizes: Bindings) -> Any:
+    """An attribute, or all of a node's, with symbols replaced."""
+    if isinstance(attr, Poly):
+        return dims.substitute(attr, sizes)
+    if isinstance(attr, Spec):
+        return attr.with_shape(substitute_attr(attr.shape, sizes))
+    if isinstance(attr, tuple):
+        return tuple(substitute_attr(item, sizes) for item in attr)
+    if isinstance(attr, Mapping):
+        return {key: substitute_attr(item, sizes) for key, item in attr.items()}
+    if isinstance(attr, Graph):
+        renamed: dict[Value, Value] = {}
+
+        def sized(values: tuple[Value, ...]) -> tuple[Value, ...]:
+            return tuple(renamed.setdefault(v, Value(substitute_attr(v.spec, sizes), v.handler)) for v in values)
+
+        nodes = [Node(n.op, sized(n.inputs), substitute_attr(n.attrs, sizes), sized(n.outputs), n.line) for n in attr.nodes]
+        return attr.replace(inputs=sized(attr.inputs), nodes=nodes, outputs=sized(attr.outputs))
+    return attr
+
+
+def attr_key(attr: Any) -> Hashable:
+    """A key under which 0.0 and -0.0 differ, as do 1 and True, and NaN equals itself."""
+    if isinstance(attr, float | complex):
+        return type(attr), struct.pack("dd", attr.real, attr.imag)
+    if isinstance(attr, tuple | list):
+        return tuple(map(attr_key, attr))
+    return (bool, attr) if isinstance(attr, bool) else attr
+
+
+def _attr_text(attr: Any) -> str:
+    if isinstance(attr, tuple):
+        return f"({', '.join(map(_attr_text, attr))})"
+    return "graph" if isinstance(attr, Graph) else getattr(attr, "__name__", None) or repr(attr)

@@ -1,0 +1,208 @@
+"""Ops that only rearrange indices. Eagerly they share memory, and compiled they cost nothing."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from plait.base import dims
+from plait.base.dims import Dim, Shape
+from plait.base.errors import InvalidArgument
+from plait.base.expr import Expr
+from plait.base.loops import Source
+from plait.core.spec import Spec
+from plait.core.value import PRIMITIVES, Value, full
+from plait.primitives.families import linear, replaced, require_axes
+
+
+def _infer_broadcast(x: Spec, shape: Shape) -> Spec:
+    if x.ndim > len(shape) or any(a not in (1, b) for a, b in zip(x.shape[::-1], shape[::-1], strict=False)):
+        raise InvalidArgument(f"the shape {x.shape} does not broadcast to {shape}")
+    return x.with_shape(shape)
+
+
+def _broadcast_array(x: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    return np.broadcast_to(x, shape)
+
+
+def _broadcast_element(index: Shape, x: Source, shape: Shape) -> Expr:
+    own = index[len(shape) - len(x.shape) :]
+    return x(tuple(0 if size == 1 else position for position, size in zip(own, x.shape, strict=True)))
+
+
+def _unbroadcast(cotangent: Value, x: Value, shape: Shape) -> list[Value]:
+    axes = tuple(axis for axis, size in enumerate(_padded(x.shape, len(shape))) if size != shape[axis])
+    return [reshaped(PRIMITIVES["reduce_sum"](cotangent, axes=axes) if axes else cotangent, x.shape)]
+
+
+def _padded(shape: Shape, rank: int) -> Shape:
+    return (1,) * (rank - len(shape)) + shape
+
+
+broadcast = linear(
+    "broadcast",
+    _unbroadcast,
+    infer=_infer_broadcast,
+    kernel=_broadcast_array,
+    batch=lambda inputs, batched, size, shape: spread(
+        reshaped(inputs[0], (size, *_padded(inputs[0].shape[1:], len(shape)))), (size, *shape)
+    ),
+    element=_broadcast_element,
+    is_view=True,
+)
+
+
+def _infer_reshape(x: Spec, shape: Shape) -> Spec:
+    result = x.with_shape(shape)
+    if result.size != x.size:
+        raise InvalidArgument(f"{x.size} elements do not fill the shape {shape}")
+    return result
+
+
+def _reshape_element(index: Shape, x: Source, shape: Shape) -> Expr:
+    # Each run of axes whose sizes agree is mapped alone, which leaves the others free of division.
+    result: list[Dim] = []
+    old, new = 0, 0
+    for end in range(1, len(x.shape) + 1):
+        size = dims.product(x.shape[old:end])
+        stop = next((n for n in range(new, len(shape) + 1) if dims.product(shape[new:n]) == size), None)
+        if stop is not None:
+            result += dims.unflatten(dims.offset(index[new:stop], dims.row_major(shape[new:stop])), x.shape[old:end])
+            old, new = end, stop
+    return x(tuple(result))
+
+
+reshape = linear(
+    "reshape",
+    lambda cotangent, x, shape: [reshaped(cotangent, x.shape)],
+    infer=_infer_reshape,
+    kernel=lambda x, shape: x.reshape(shape),
+    batch=lambda inputs, batched, size, shape: reshaped(inputs[0], (size, *shape)),
+    element=_reshape_element,
+    is_view=True,
+)
+
+
+def _infer_transpose(x: Spec, axes: tuple[int, ...]) -> Spec:
+    if sorted(axes) != list(range(x.ndim)):
+        raise InvalidArgument(f"{axes} is not an ordering of {x.ndim} axes")
+    return x.with_shape(x.shape[axis] for axis in axes)
+
+
+def inverse_order(axes: Sequence[int]) -> tuple[int, ...]:
+    return tuple(sorted(range(len(axes)), key=axes.__getitem__))
+
+
+transpose = linear(
+    "transpose",
+    lambda cotangent, x, axes: [transposed(cotangent, inverse_order(axes))],
+    infer=_infer_transpose,
+    kernel=lambda x, axes: x.transpose(axes),
+    batch=lambda inputs, batched, size, axes: transposed(inputs[0], (0, *[axis + 1 for axis in axes])),
+    element=lambda index, x, axes: x(tuple(index[axis] for axis in inverse_order(axes))),
+    is_view=True,
+)
+
+
+def require_region(whole: Shape, starts: Shape, steps: tuple[int, ...], shape: Shape) -> None:
+    """Refuse a strided region that reaches outside `whole`, as far as that can be known before the call."""
+    if not len(whole) == len(starts) == len(steps) == len(shape) or 0 in steps:
+        raise InvalidArgument("a region needs a start, a step other than 0 and a size for each axis")
+    for size, start, step, count in zip(whole, starts, steps, shape, strict=True):
+        for end in (start, start + step * (count - 1)) if dims.surely_at_most(1, count) else ():
+            if dims.surely_at_most(end, -1) or dims.surely_at_most(size, end):
+                raise InvalidArgument(f"the region reaches position {end} of an axis of size {size}")
+
+
+def region_key(starts: Sequence[int], steps: Sequence[int], shape: Sequence[int]) -> tuple[Any, ...]:
+    """NumPy's index for a strided region."""
+    stops = [start + step * count for start, step, count in zip(starts, steps, shape, strict=True)]
+    bounds = zip(starts, stops, steps, strict=True)
+    return (*[slice(a, b if b >= 0 else None, step) if a != b else slice(0) for a, b, step in bounds], ...)
+
+
+def region_index(index: Shape, starts: Shape, steps: tuple[int, ...]) -> Shape:
+    return tuple(start + step * position for position, start, step in zip(index, starts, steps, strict=True))
+
+
+def _infer_slice(x: Spec, starts: Shape, steps: tuple[int, ...], shape: Shape) -> Spec:
+    require_region(x.shape, starts, steps, shape)
+    return x.with_shape(shape)
+
+
+slice_ = linear(
+    "slice",
+    lambda cotangent, x, starts, steps, shape: [
+        PRIMITIVES["place"](full(x.spec, 0), cotangent, starts=starts, steps=steps)
+    ],
+    infer=_infer_slice,
+    kernel=lambda x, starts, steps, shape: x[region_key(starts, steps, shape)],
+    batch=lambda inputs, batched, size, starts, steps, shape: slice_(
+        inputs[0], starts=(0, *starts), steps=(1, *steps), shape=(size, *shape)
+    ),
+    element=lambda index, x, starts, steps, shape: x(region_index(index, starts, steps)),
+    is_view=True,
+)
+
+
+def window_count(length: Dim, size: int, step: int, dilation: int) -> Dim:
+    if min(size, step, dilation) < 1:
+        raise InvalidArgument("a window's size, step and dilation must be at least 1")
+    return dims.greatest(length - (size - 1) * dilation + step - 1, 0) // step
+
+
+def _infer_window(x: Spec, axis: int, size: int, step: int, dilation: int) -> Spec:
+    require_axes(x, [axis])
+    return x.with_shape((*replaced(x.shape, axis, window_count(x.shape[axis], size, step, dilation)), size))
+
+
+def _window_array(x: np.ndarray, axis: int, size: int, step: int, dilation: int) -> np.ndarray:
+    shape: Any = (*replaced(x.shape, axis, window_count(x.shape[axis], size, step, dilation)), size)
+    strides: Any = (*replaced(x.strides, axis, x.strides[axis] * step), x.strides[axis] * dilation)
+    plain = x if x.dtype.isbuiltin == 1 else x.view(f"u{x.itemsize}")  # as_strided cannot describe bfloat16
+    return np.lib.stride_tricks.as_strided(plain, shape, strides, writeable=False).view(x.dtype)
+
+
+def window_index(index: Shape, axis: int, step: int, dilation: int) -> Shape:
+    return replaced(index[:-1], axis, index[axis] * step + index[-1] * dilation)
+
+
+# Sliding windows along one axis: that axis counts the windows, and a new last one runs within each.
+window = linear(
+    "window",
+    lambda cotangent, x, axis, size, step, dilation: [
+        PRIMITIVES["fold"](cotangent, axis=axis, length=x.shape[axis], step=step, dilation=dilation)
+    ],
+    infer=_infer_window,
+    kernel=_window_array,
+    batch=lambda inputs, batched, _, axis, **attrs: window(inputs[0], axis=axis + 1, **attrs),
+    element=lambda index, x, axis, size, step, dilation: x(window_index(index, axis, step, dilation)),
+    is_view=True,
+)
+
+
+def spread(x: Value, shape: Shape) -> Value:
+    return x if x.shape == shape else broadcast(x, shape=shape)
+
+
+def reshaped(x: Value, shape: Shape) -> Value:
+    return x if x.shape == shape else reshape(x, shape=shape)
+
+
+def transposed(x: Value, axes: tuple[int, ...]) -> Value:
+    return x if axes == tuple(range(x.ndim)) else transpose(x, axes=axes)
+
+
+def moved(x: Value, source: int, destination: int) -> Value:
+    axes = [axis for axis in range(x.ndim) if axis != source]
+    return transposed(x, (*axes[:destination], source, *axes[destination:]))
+
+
+def sliced(x: Value, axis: int, start: Dim, count: Dim, step: int = 1) -> Value:
+    """`count` elements along one axis."""
+    steps = tuple(step if each == axis else 1 for each in range(x.ndim))
+    return slice_(x, starts=replaced((0,) * x.ndim, axis, start), steps=steps, shape=replaced(x.shape, axis, count))
+
+
+def flipped(x: Value, axis: int) -> Value:
+    return sliced(x, axis, x.shape[axis] - 1, x.shape[axis], -1)
