@@ -2,14 +2,17 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
 from plait.base.dtypes import FLOAT, INEXACT, NUMERIC
-from plait.core.value import Value
+from plait.base.expr import Expr, select
+from plait.core.value import PRIMITIVES, Value
 from plait.primitives.approximations import error_function, exponential, floats, logarithm, power, trigonometric
 from plait.primitives.arithmetic import scale, sqrt, unscale
-from plait.primitives.families import Elementwise, Pull, elementwise
+from plait.primitives.casts import cast_expr
+from plait.primitives.families import Elementwise, Pull, batch_all, elementwise
 from plait.primitives.logic import where
 
 
@@ -143,4 +146,26 @@ pow_: Elementwise = elementwise(
     [lambda a, b, y: scale(b, pow_(a, b - 1)), lambda a, b, y: scale(y, log(where(a.eq(0), a.like(1), a)))],
     cost=80,
 )
-nextafter = elementwise("nextafter", FLOAT, np.nextafter, floats.nextafter, [1, None], cost=10)
+
+
+def _next_array(x: np.ndarray, toward: np.ndarray) -> np.ndarray:
+    return np.where(x == toward, toward, np.nextafter(x, toward))  # NumPy's choice between zeros varies with the dtype
+
+
+def _next_expr(x: Expr, toward: Expr) -> Expr:
+    here, there = (cast_expr(each, each.dtype.widened) for each in (x, toward))
+    bits = floats.signed_bits(x)
+    from_zero = floats.signed_bits(toward) & bits.dtype.limits[0] | 1
+    moved = select(here.eq(0), from_zero, select((here < there) ^ (here < 0), bits + 1, bits - 1)).bitcast(x.dtype)
+    return select((here < there) | (here > there), moved, select(here.ne(here), x, toward))
+
+
+nextafter: Elementwise = elementwise("nextafter", FLOAT, _next_array, _next_expr, [1, None], cost=10)
+# The family does 16-bit floats in float32, where a step is too small to survive rounding back.
+nextafter = PRIMITIVES["nextafter"] = replace(
+    nextafter,
+    kernel=_next_array,
+    kernel_for=lambda dtype: _next_array,
+    element=lambda index, x, toward: _next_expr(x(index), toward(index)),
+    batch=lambda inputs, batched, size: nextafter(*batch_all(inputs, batched, size)),
+)

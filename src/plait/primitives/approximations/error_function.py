@@ -9,7 +9,7 @@ from plait.primitives.approximations.floats import at_most, copysign, exact_prod
 
 def _tail(a: Expr) -> Expr:
     """erfc(a) for a >= 0, as exp(-a^2) (1 + P) / (1 + 2 a)."""
-    excess = polynomial((a - 3) / (a + 3), ERFC)
+    excess = polynomial(fma(a / (a + 3), 2, -1), ERFC)
     reciprocal = 1 / fma(a, 2, 1)
     ratio = fma(excess, reciprocal, reciprocal)
     residue = fma(ratio, a * -2, 1 - ratio) + excess
@@ -27,7 +27,7 @@ def erf(x: Expr) -> Expr:
         return copysign(select(a < 1, fma(a, polynomial(a * a, ERF), a), 1 - _tail(at_most(a, 6))), x)
     # The fourth root of erfc is close to a short polynomial, so float32 needs no exponential, division or second case.
     # Each step squares the root, held as its scaled distance from 1 to stay accurate near 0. The result never passes 1.
-    a = at_most(abs(x), 4)
+    a = at_most(abs(x), 4.25)
     y = fma(a, polynomial(a, ERFC_ROOT), a)
     for scale in (-1 / 8, -1 / 4):
         y = fma(y * scale, y, y)

@@ -110,10 +110,3 @@ def hypot(x: Expr, y: Expr) -> Expr:
     outward = select(is_huge, step, select(is_tiny, 1 / step, x.like(1)))
     large, small = large * inward, small * inward
     return select(a.eq(math.inf) | b.eq(math.inf), math.inf, sqrt(fma(large, large, small * small)) * outward)
-
-
-def nextafter(x: Expr, toward: Expr) -> Expr:
-    bits = signed_bits(x)
-    stepped = select((x < toward) ^ (x < 0), bits + 1, bits - 1).bitcast(x.dtype)
-    moved = select(x.eq(0), copysign(bits.like(1).bitcast(x.dtype), toward), stepped)
-    return select((x < toward) | (x > toward), moved, select(x.ne(x), x, toward))

@@ -110,4 +110,4 @@ def acosh(x: Expr) -> Expr:
 
 def atanh(x: Expr) -> Expr:
     a = abs(x)
-    return copysign(log1p((a + a) * (a / (1 - a)) + (a + a)) * 0.5, x)
+    return copysign(select(a > 1, math.nan, log1p(fma(a + a, a / (1 - a), a + a)) * 0.5), x)

@@ -7,6 +7,8 @@ from plait.base.expr import Expr, fma, rarely, select
 from plait.primitives.approximations.coefficients import ASIN, ATAN, SIN, TAN
 from plait.primitives.approximations.floats import (
     HALF_PI,
+    at_least,
+    at_most,
     copysign,
     odd_series,
     rounder,
@@ -43,14 +45,16 @@ def _times_sign(y: Expr, x: Expr) -> Expr:
     return (signed_bits(y) ^ (signed_bits(x) & signed_bits(x.like(-0.0)))).bitcast(y.dtype)
 
 
+def _sine(r: Expr) -> Expr:
+    return at_least(at_most(odd_series(r, r * r, SIN), 1), -1)  # rounding must not put acos(cos(x)) out of its domain
+
+
 def sin(x: Expr) -> Expr:
-    r = _reduced(abs(x), 2, False, _negate_if_odd)
-    return _times_sign(odd_series(r, r * r, SIN), x)
+    return _times_sign(_sine(_reduced(abs(x), 2, False, _negate_if_odd)), x)
 
 
 def cos(x: Expr) -> Expr:
-    r = _reduced(abs(x), 2, True, lambda r, k: _negate_if_odd(-r, k))
-    return odd_series(r, r * r, SIN)
+    return _sine(_reduced(abs(x), 2, True, lambda r, k: _negate_if_odd(-r, k)))
 
 
 def tan(x: Expr) -> Expr:
