@@ -1,0 +1,1 @@
+"""Plait beside PyTorch, JAX and TensorFlow. Run `python -m benchmarks --help`."""
