@@ -1,10 +1,14 @@
 """Bounded caches that can be counted and cleared together."""
 
+import functools
+import sys
 from collections import OrderedDict
 from collections.abc import Hashable
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 from weakref import WeakValueDictionary
+
+__all__ = ["Cache", "all_caches", "cached_property"]
 
 K = TypeVar("K", bound=Hashable)
 V = TypeVar("V")
@@ -26,6 +30,17 @@ class Cache(OrderedDict[K, V]):
             while len(self) > self.limit:
                 self.popitem(last=False)
         return value
+
+
+if TYPE_CHECKING or sys.version_info >= (3, 12):
+    from functools import cached_property
+else:
+
+    class cached_property(functools.cached_property):
+        """Without Python 3.11's lock, which all instances share and a forked child may inherit held."""
+
+        def __get__(self, instance, owner=None):
+            return self if instance is None else instance.__dict__.setdefault(self.attrname, self.func(instance))
 
 
 def all_caches() -> list[Cache[Any, Any]]:

@@ -7,10 +7,11 @@ There is no remainder atom: `a % d` is `a - d * (a // d)`, so that splitting an 
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypeAlias
 
-from plait.base.errors import FailedPrecondition
+from plait.base.errors import FailedPrecondition, is_ours
 from plait.base.interned import Interned
 
 _NOTHING: frozenset[Any] = frozenset()
@@ -44,12 +45,12 @@ class Atom(Interned):
 
 
 class Symbol(Atom):
-    """A size that is known only when a function is called."""
+    """A size that is known only when a function is called. Schedules suit its `likely` value, and work for any."""
 
-    __slots__ = ()
+    __slots__ = ("likely",)
 
-    def _build(self, name: str) -> None:  # type: ignore[override]
-        self.text, self.unknowns, self.varies = name, frozenset({self}), False
+    def _build(self, name: str, likely: int = 256) -> None:  # type: ignore[override]
+        self.text, self.likely, self.unknowns, self.varies = name, likely, frozenset({self}), False
 
 
 class Var(Atom):
@@ -100,7 +101,7 @@ class Least(Pair):
 
 
 class Poly:
-    """A sum of monomials with integer coefficients, never a plain constant. `==` compares the form."""
+    """A sum of monomials with integer coefficients, never a plain constant."""
 
     __slots__ = ("_hash", "terms", "unknowns")
 
@@ -113,12 +114,21 @@ class Poly:
         return self._hash
 
     def __eq__(self, other: object) -> bool:
-        return type(other) is Poly and self.terms == other.terms
+        if type(other) is Poly and self.terms == other.terms:
+            return True
+        # To Plait's own code, unequal forms are unequal. A user's `if n == 1` must not silently take one branch.
+        if isinstance(other, int | Poly) and not is_ours(sys._getframe(1)):
+            return not (self > other or self < other)
+        return False
 
     def __add__(self, other: Dim) -> Dim:
+        if not isinstance(other, int | Poly):
+            return NotImplemented
         return total((self, other)) if other != 0 else self
 
     def __mul__(self, other: Dim) -> Dim:
+        if not isinstance(other, int | Poly):
+            return NotImplemented
         if other == 1:
             return self
         result: dict[Monomial, int] = {}
@@ -386,4 +396,6 @@ def unflatten(position: Dim, shape: Shape) -> Shape:
 
 def estimate(dim: Dim) -> int:
     """A likely value of a size, for choices that affect only speed."""
-    return dim if isinstance(dim, int) else max(1, int(substitute(dim, dict.fromkeys(dim.unknowns, 256))))
+    if isinstance(dim, int):
+        return dim
+    return max(1, int(substitute(dim, {atom: getattr(atom, "likely", 0) for atom in dim.unknowns})))

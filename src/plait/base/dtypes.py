@@ -1,10 +1,11 @@
 """Element types, and the rules by which they combine."""
 
-from functools import cache, cached_property
+from functools import cache
 from typing import Any, Literal
 
 import numpy as np
 
+from plait.base.cache import cached_property
 from plait.base.errors import InvalidArgument
 
 Kind = Literal["bool", "int", "uint", "float", "complex", "string"]

@@ -88,6 +88,13 @@ def default_device() -> "Device":
     return context().cpu
 
 
+def lowering_device(usual: "Device", target: str | None) -> "Device":
+    """The device that shows code for `target`, which need not be present."""
+    if target is None:
+        return usual
+    raise InvalidArgument(f"there is no target {target!r}")
+
+
 def devices() -> list["Device"]:
     """Every device, starting with `CPU:0`."""
     return context().devices()

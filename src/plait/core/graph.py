@@ -5,10 +5,10 @@ import os
 import struct
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from plait.base import dims
+from plait.base.cache import cached_property
 from plait.base.dims import Bindings, Dim, Poly, Symbol
 from plait.base.errors import Error, InvalidArgument
 from plait.core import dispatch
@@ -173,7 +173,9 @@ def substitute_attr(attr: Any, sizes: Bindings) -> Any:
         def sized(values: tuple[Value, ...]) -> tuple[Value, ...]:
             return tuple(renamed.setdefault(v, Value(substitute_attr(v.spec, sizes), v.handler)) for v in values)
 
-        nodes = [Node(n.op, sized(n.inputs), substitute_attr(n.attrs, sizes), sized(n.outputs), n.line) for n in attr.nodes]
+        nodes = [
+            Node(n.op, sized(n.inputs), substitute_attr(n.attrs, sizes), sized(n.outputs), n.line) for n in attr.nodes
+        ]
         return attr.replace(inputs=sized(attr.inputs), nodes=nodes, outputs=sized(attr.outputs))
     return attr
 

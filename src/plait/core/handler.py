@@ -2,11 +2,12 @@
 
 import itertools
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from plait.base.errors import FailedPrecondition
+from plait.base.errors import FailedPrecondition, Unimplemented
 from plait.base.names import DeviceName
 from plait.core.graph import Graph
 from plait.core.value import Value
@@ -97,7 +98,15 @@ class Device(Handler):
 
     def compile(self, graph: Graph, reusable: Mapping[int, int]) -> "Executable":
         """Make ready a graph that `pt.function` traced. `reusable` maps outputs to inputs that they may replace."""
-        return Executable(self, graph)
+        return Executable(self, graph, reusable)
+
+    def lower(self, graph: Graph, reusable: Mapping[int, int], target: str | None) -> "Lowered":
+        """What `compile` would make of the graph, for people to read."""
+        raise Unimplemented(f"{self} runs graphs op by op, and has no code to show")
+
+    def compact(self, value: Value) -> Value:
+        """The value in memory of its own with no gaps, as suits a variable."""
+        return value
 
     def wait(self) -> None:
         """Return when all the work issued so far is done."""
@@ -109,18 +118,25 @@ class Device(Handler):
         return str(self.name)
 
 
+@dataclass(frozen=True)
+class Lowered:
+    """A function at each stage of compilation."""
+
+    graph: Graph
+    kernels: list[Any]
+    code: str
+
+
 class Executable:
     """A graph that is ready to run on one device, with static shapes or with symbols bound to sizes."""
 
-    reused: Mapping[int, int] = {}
-    """The outputs that can be written over an input, each with the position of that input."""
-
-    def __init__(self, device: Device, graph: Graph) -> None:
-        self.device, self.graph = device, graph
+    def __init__(self, device: Device, graph: Graph, reusable: Mapping[int, int]) -> None:
+        self.device, self.graph, self.reusable = device, graph, reusable
 
     def run(self, *arguments: Any) -> tuple[Any, ...]:
-        """Take the input values, then a flag for each `reused` output that lets it overwrite; give the payloads.
+        """Take the input values, then a flag for each `reusable` output that lets it overwrite; give the payloads.
 
         If it raises, no input has changed, unless an interrupt came too late: that exception has the `results`.
         """
-        return tuple(self.device.receive(value).payload for value in self.device.call(self.graph, arguments))
+        results = self.device.call(self.graph, arguments[: len(self.graph.inputs)])
+        return tuple(self.device.receive(value).payload for value in results)

@@ -3,6 +3,7 @@
 import itertools
 import os
 import threading
+from typing import Any
 from weakref import WeakSet
 
 from plait.base.errors import FailedPrecondition
@@ -58,6 +59,8 @@ class Frame:
         self.parent = scope.current().frame
         self.bound: dict[Cell, Value] = {}
         self.written: dict[Cell, Value] = {}
+        self.rebound: dict[int, tuple[Any, Value]] = {}
+        """By id, each tensor that was given a new value in place, with the value that it had before."""
 
     def read(self, cell: Cell) -> Value:
         for known in (self.written, self.bound):

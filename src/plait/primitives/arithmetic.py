@@ -23,7 +23,9 @@ divide = elementwise(
     [Pull(lambda t, a, b, y: unscale(t, b)), Pull(lambda t, a, b, y: -unscale(scale(t, y), b))],
     cost=6,
 )
-sqrt = elementwise("sqrt", INEXACT, np.sqrt, lambda x: x.apply("sqrt"), [Pull(lambda t, x, y: unscale(t, y + y))], cost=6)
+sqrt = elementwise(
+    "sqrt", INEXACT, np.sqrt, lambda x: x.apply("sqrt"), [Pull(lambda t, x, y: unscale(t, y + y))], cost=6
+)
 stop_gradient = elementwise("stop_gradient", ANY, lambda x: x, lambda x: x, cost=0)
 
 

@@ -3,10 +3,12 @@
 import numpy as np
 
 from plait.base import dtypes, expr
+from plait.base.dims import Dim
 from plait.base.errors import InvalidArgument
 from plait.base.loops import Check, Source, loop_over
 from plait.core.op import Op, register
 from plait.core.spec import Spec
+from plait.primitives.indexing import out_of_range
 
 
 def _infer(ok: Spec, message: str) -> tuple[()]:
@@ -33,6 +35,38 @@ check: Op = register(
         _kernel,
         batch=lambda inputs, batched, size, message: check(*inputs, message=message),
         checks=_checks,
+        has_effect=True,
+        many_results=True,
+    )
+)
+
+
+def _infer_range(indices: Spec, size: Dim) -> tuple[()]:
+    if indices.dtype is not dtypes.int64:
+        raise InvalidArgument(f"the indices must be int64, not {indices.dtype}")
+    return ()
+
+
+def _range_kernel(indices: np.ndarray, size: int) -> tuple[()]:
+    if indices.size and np.maximum.reduce(indices.view(np.uint64), None) >= size:
+        raise out_of_range(indices[(indices < 0) | (indices >= size)].max(), size)
+    return ()
+
+
+def _range_checks(indices: Source, size: Dim) -> list[Check]:
+    axes, index = loop_over(indices.shape)
+    return [
+        Check(axes, (indices(index) >= 0) & (indices(index) < expr.index(size)), indices(index), out_of_range, (size,))
+    ]
+
+
+check_range: Op = register(
+    Op(
+        "check_range",
+        _infer_range,
+        _range_kernel,
+        batch=lambda inputs, batched, _, size: check_range(*inputs, size=size),
+        checks=_range_checks,
         has_effect=True,
         many_results=True,
     )

@@ -46,7 +46,9 @@ def _shifted(axes: Axes) -> Axes:
 def _accumulator(dtype: np.dtype[Any], ufunc: np.ufunc) -> np.dtype[Any]:
     """NumPy adds along most axes one by one, which drifts unless the total is wider than its terms."""
     own = dtypes.from_numpy(dtype)
-    return (dtypes.promote(own, dtypes.float64) if own.kind in dtypes.INEXACT and ufunc is np.add else own.widened).dtype
+    return (
+        dtypes.promote(own, dtypes.float64) if own.kind in dtypes.INEXACT and ufunc is np.add else own.widened
+    ).dtype
 
 
 def _arithmetic_rules(ufunc: np.ufunc, combine: Combine) -> dict[str, Any]:
@@ -214,7 +216,9 @@ def _recurrence(factors: Value, terms: Value, axis: int) -> Value:
     return terms
 
 
-def _cumulative_prod_vjp(ct: Value, inputs: Sequence[Value], y: Value, wanted: Sequence[bool], axis: int) -> list[Value]:
+def _cumulative_prod_vjp(
+    ct: Value, inputs: Sequence[Value], y: Value, wanted: Sequence[bool], axis: int
+) -> list[Value]:
     later = _recurrence(_delayed(views.flipped(inputs[0], axis), axis, 1, 1), views.flipped(ct, axis), axis)
     return [scale(views.flipped(later, axis), _delayed(y, axis, 1, 1))]
 

@@ -1,0 +1,48 @@
+"""Running an op by its name."""
+
+import inspect
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
+from typing import Any
+
+from plait.array.composite import PUBLIC_OPS
+from plait.array.convert import Operand, as_tensor
+from plait.array.tensor import Tensor
+from plait.base.errors import InvalidArgument
+from plait.core import context, dispatch
+from plait.core.op import Op, no_such_op
+from plait.core.value import PRIMITIVES
+
+
+def execute(
+    op: str | Op, inputs: Sequence[Operand], attrs: Mapping[str, Any] | None = None, device: Any = None
+) -> tuple[Tensor, ...]:
+    """Run a public op or a primitive, and give its results as a tuple. A public op comes first if both have the name."""
+    import plait  # the public ops are those that users can reach
+
+    attrs = {name: tuple(attr) if isinstance(attr, list) else attr for name, attr in (attrs or {}).items()}
+    name = op if isinstance(op, str) else op.name
+    if any(operand is None for operand in inputs):
+        raise InvalidArgument("an input is None").at(name)
+    public = next((getattr(space, name) for space in (plait, plait.nn) if name in space.__all__), None)
+    with nullcontext() if device is None else context.device(device):
+        if isinstance(op, str) and inspect.isfunction(public):
+            operands = [inputs] if name in ("concat", "stack") else inputs
+            _require_call(name, public, operands, attrs)
+            results = public(*operands, **attrs)
+            return () if results is None else (results,) if isinstance(results, Tensor) else tuple(results)
+        if isinstance(op, str) and op not in PRIMITIVES:
+            raise no_such_op(op, [*PRIMITIVES, *PUBLIC_OPS])
+        primitive = PRIMITIVES[op] if isinstance(op, str) else op
+        _require_call(name, primitive.infer, inputs, attrs)
+        return tuple(map(Tensor, dispatch.execute(primitive, [as_tensor(x)._value for x in inputs], attrs)))
+
+
+def _require_call(name: str, fn: Any, inputs: Sequence[Any], attrs: Mapping[str, Any]) -> None:
+    try:
+        inspect.signature(fn).bind(*inputs, **attrs)
+    except TypeError as error:
+        given = f"{len(inputs)} inputs and the attributes {list(attrs)}"
+        raise InvalidArgument(f"it takes ({', '.join(inspect.signature(fn).parameters)}) but got {given}: {error}").at(
+            name
+        ) from None

@@ -1,0 +1,206 @@
+"""Makes a function of primitives into a public op.
+
+While tracing, the function simply runs. Eagerly it is traced once for each kind of input, and its graph goes to the
+handler whole: a device can then run it as one kernel, and autodiff can record it as one step.
+"""
+
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple, TypeVar, cast
+
+import numpy as np
+
+from plait.array.convert import SCALARS, as_tensor, asarray, operands, scalar_beside
+from plait.array.tensor import Tensor
+from plait.base.cache import Cache
+from plait.base.errors import Error
+from plait.core import dispatch, scope
+from plait.core.graph import Graph
+from plait.core.handler import Handler
+from plait.core.scope import PLAIN, current
+from plait.core.spec import Spec
+from plait.core.trace import trace
+from plait.core.value import Value
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+PUBLIC_OPS: dict[str, Callable[..., Any]] = {}
+
+_PLANS = 512  # for each op
+_new = object.__new__
+
+
+class _Traced(NamedTuple):
+    graph: Graph
+    constants: tuple[Value, ...]
+    pack: Callable[[list[Tensor]], Any] | None
+    """Makes the result from several outputs. None if it is one tensor."""
+
+
+class _ShortCut(NamedTuple):
+    run: Callable[..., Any]
+    device: Handler
+    spec: Spec
+
+
+class _Composite:
+    def __init__(self, fn: Callable[..., Any], name: str | None = None) -> None:
+        self.fn, self.name = fn, name or fn.__name__.lstrip("_")
+        self.traces: Cache[Hashable, _Traced] = Cache(_PLANS)
+        self.short_cuts: Cache[Hashable, _ShortCut] = Cache(_PLANS)
+
+    def publish(self, wrapper: Callable[..., Any]) -> Any:
+        functools.update_wrapper(wrapper, self.fn)
+        wrapper.__name__ = wrapper.__qualname__ = self.name
+        PUBLIC_OPS.setdefault(self.name, wrapper)
+        return wrapper
+
+    def apply(self, key: Hashable, values: Sequence[Value], run: Callable[[list[Tensor]], Any]) -> Any:
+        """The general path. `run` calls the function with other tensors in place of those that hold `values`."""
+        try:
+            active = current()
+            if active.trace is not None or key is None:
+                return run([Tensor(value) for value in values])
+            graph, constants, pack = self.traces.get(key) or self.traces.put(key, _trace(run, values))
+            results = dispatch.call(graph, [*values, *constants])
+            device = results[0].handler if results else None
+            if active is PLAIN and pack is None and not constants and device and not device.level:
+                shortcut = all(value.handler is device for value in values) and results[0].spec.device
+                if shortcut and (direct := shortcut.prepare(graph)):
+                    self.short_cuts.put(key, _ShortCut(direct, device, results[0].spec))
+            return Tensor(results[0]) if pack is None else pack([Tensor(value) for value in results])
+        except Error as error:
+            raise self.blame(error, values) from None
+
+    def blame(self, error: Error, values: Sequence[Value]) -> Error:
+        return error.at(dispatch.describe_call(self.name, [value.spec for value in values]))
+
+
+def _trace(run: Callable[[list[Tensor]], Any], values: Sequence[Value]) -> _Traced:
+    packs: list[Any] = []
+
+    def on_values(*inputs: Value) -> list[Value]:
+        result = run([Tensor(value) for value in inputs])
+        packs.append(None if isinstance(result, Tensor) else getattr(type(result), "_make", type(result)))
+        return [tensor._value for tensor in (result if packs[0] else [result])]
+
+    with scope.changed(device=None):  # the caller's scope places the graph as a whole
+        graph, constants = trace(on_values, [value.spec for value in values], records_lines=False)
+    return _Traced(graph, constants, packs[0])
+
+
+def unary(fn: Callable[[Tensor], Tensor], name: str | None = None) -> Callable[[Any], Tensor]:
+    """A public op of one tensor."""
+    op = _Composite(fn, name)
+    find = op.short_cuts.get
+
+    def wrapper(x: Any, /) -> Tensor:
+        a = (x if type(x) is Tensor else as_tensor(x))._value
+        if (found := find(a.spec)) and found[1] is a.handler and current() is PLAIN:
+            result, value = _new(Tensor), _new(Value)
+            run, value.handler, value.spec = found
+            value.payload = run(a.payload)
+            result._value = value
+            return result
+        return op.apply(a.spec, (a,), lambda tensors: fn(*tensors))
+
+    return op.publish(wrapper)
+
+
+def binary(fn: Callable[[Tensor, Tensor], Tensor], name: str | None = None) -> Callable[[Any, Any], Tensor]:
+    """A public op of two tensors, either of which may be a scalar that takes the other's dtype."""
+    op = _Composite(fn, name)
+    find = op.short_cuts.get
+
+    def wrapper(x1: Any, x2: Any, /) -> Tensor:
+        if type(x1) is Tensor is type(x2):
+            a, b = x1._value, x2._value
+        else:
+            a, b = _pair(op, x1, x2)
+        if (found := find((a.spec, b.spec))) and found[1] is a.handler is b.handler and current() is PLAIN:
+            result, value = _new(Tensor), _new(Value)
+            run, value.handler, value.spec = found
+            value.payload = run(a.payload, b.payload)
+            result._value = value
+            return result
+        return op.apply((a.spec, b.spec), (a, b), lambda tensors: fn(*tensors))
+
+    return op.publish(wrapper)
+
+
+def _pair(op: _Composite, x1: Any, x2: Any) -> tuple[Value, Value]:
+    try:
+        if isinstance(x1, Tensor):
+            a = x1._value
+            return a, (scalar_beside(x2, a.spec) if isinstance(x2, SCALARS) else as_tensor(x2))._value
+        if isinstance(x2, Tensor):
+            return _pair(op, x2, x1)[::-1]
+        first, second = operands(x1, x2)
+        return first._value, second._value
+    except Error as error:
+        described = [x._value.spec if isinstance(x, Tensor) else type(x).__name__ for x in (x1, x2)]
+        raise error.at(dispatch.describe_call(op.name, described)) from None
+
+
+def composite(tensors: int = 1) -> Callable[[F], F]:
+    """A public op whose first `tensors` arguments are converted to tensors.
+
+    Tensors among the other arguments, or in lists there, are inputs too. Everything else must be hashable, and the
+    function may depend on nothing but its arguments. It returns a tensor, or a tuple or list of them.
+    """
+
+    def decorate(fn: F) -> F:
+        op = _Composite(fn)
+
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            values: list[Value] = []
+            parts: list[Any] = []
+            for position, arg in enumerate(args):
+                if type(arg) is Tensor or position < tensors:
+                    values.append(value := as_tensor(arg)._value)
+                    parts.append(value.spec)
+                else:
+                    parts.append(arg if type(arg) is int else _describe(arg, values))
+            for name, arg in kwargs.items():
+                parts += (name, arg if type(arg) is int else _describe(arg, values))
+            key: Hashable = tuple(parts)
+            try:
+                found = op.short_cuts.get(key)
+            except TypeError:
+                found = key = None
+            if found and current() is PLAIN and all([value.handler is found[1] for value in values]):  # noqa: C419
+                try:
+                    return Tensor(Value(found[2], found[1], found[0](*[value.payload for value in values])))
+                except Error as error:
+                    raise op.blame(error, values) from None
+
+            def run(inputs: list[Tensor]) -> Any:
+                rest = iter(inputs)
+                given = [next(rest) if n < tensors else _refill(arg, rest) for n, arg in enumerate(args)]
+                return fn(*given, **{name: _refill(arg, rest) for name, arg in kwargs.items()})
+
+            return op.apply(key, values, run)
+
+        return cast(F, op.publish(wrapper))
+
+    return decorate
+
+
+def _is_data(arg: Any) -> bool:
+    return isinstance(arg, Tensor | np.ndarray)
+
+
+def _describe(arg: Any, values: list[Value]) -> Any:
+    """A key for an argument, which tells 1 from 1.0 and 0.0 from -0.0. Its tensors are added to `values`."""
+    if _is_data(arg):
+        values.append(value := (arg if isinstance(arg, Tensor) else asarray(arg))._value)
+        return value.spec
+    if isinstance(arg, tuple | list):
+        return tuple([item if type(item) is int else _describe(item, values) for item in arg])
+    return type(arg), repr(arg) if isinstance(arg, float | complex | np.generic) else arg
+
+
+def _refill(arg: Any, tensors: Any) -> Any:
+    if _is_data(arg):
+        return next(tensors)
+    return tuple(_refill(item, tensors) for item in arg) if isinstance(arg, tuple | list) else arg

@@ -1,0 +1,235 @@
+"""From Python and NumPy objects to tensors, and the promotion and broadcasting that primitives leave out."""
+
+import operator
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from plait.array.tensor import Tensor
+from plait.base import dtypes
+from plait.base.cache import Cache
+from plait.base.dims import Dim, Poly, Shape
+from plait.base.dtypes import DType
+from plait.base.errors import InvalidArgument, OutOfRange
+from plait.core import context, scope
+from plait.core.handler import Device
+from plait.core.spec import Spec
+from plait.core.value import Value, full
+from plait.primitives import casts, creation, views
+
+Operand: TypeAlias = Any
+"""A tensor, a NumPy array, a nested list, or a scalar."""
+
+SCALARS = (bool, int, float, complex, bytes, str, np.generic, Poly)
+
+_constants: Cache[Any, Tensor] = Cache(1024)
+
+
+class BadAxis(InvalidArgument, OutOfRange):
+    """Both kinds, as in NumPy."""
+
+
+def default_dtype(kind: dtypes.Kind) -> DType:
+    real = context.context().default_float
+    inexact = {"float": real, "complex": dtypes.promote(real, dtypes.complex64)}
+    return {"bool": dtypes.bool_, "string": dtypes.string, **inexact}.get(kind, dtypes.int64)
+
+
+def inexact(dtype: DType) -> DType:
+    """The dtype of a function such as `sqrt`, which turns integers into floats."""
+    return default_dtype("float") if dtype.kind in dtypes.BITWISE else dtype
+
+
+def python_scalar(scalar: Any) -> Any:
+    scalar = scalar.item() if isinstance(scalar, np.generic) else scalar
+    return scalar.encode() if isinstance(scalar, str) else scalar
+
+
+def scalar_kind(scalar: Any) -> dtypes.Kind:
+    scalar = python_scalar(scalar)
+    return next((dtype.kind for cls, dtype in dtypes.OF_SCALAR.items() if isinstance(scalar, cls)), "int")
+
+
+def result_type(*arrays_and_dtypes: Any) -> DType:
+    """The dtype of an op on these. A scalar takes the others' dtype, unless it is of a higher kind."""
+    strong = [x if isinstance(x, Tensor | np.ndarray) else None for x in arrays_and_dtypes]
+    kinds = [scalar_kind(x) for x in arrays_and_dtypes if isinstance(x, SCALARS)]
+    given = [x if known is None else known.dtype for x, known in zip(arrays_and_dtypes, strong, strict=True)]
+    found = [dtypes.as_dtype(x) for x in given if not isinstance(x, SCALARS)]
+    if not found and not kinds:
+        raise InvalidArgument("there must be at least one tensor or dtype")
+    result, *others = sorted(found, key=lambda dtype: -dtypes.RANK[dtype.kind]) or [default_dtype(kinds[0])]
+    for other in others:
+        result = dtypes.promote(result, other)
+    for kind in kinds:
+        if dtypes.RANK[kind] > dtypes.RANK[result.kind] or (result is dtypes.string and kind != "string"):
+            widest = dtypes.complex64 if result.kind == "float" and kind == "complex" else default_dtype(kind)
+            result = dtypes.promote(result, widest)
+    return result
+
+
+def scalar_tensor(scalar: Any, dtype: DType, device: Device | None = None) -> Tensor:
+    """A scalar with no axes. While tracing it is a constant of the graph; eagerly it is data, so no plan holds it."""
+    scalar = python_scalar(scalar)
+    if scope.current().trace is not None:
+        return Tensor(full(Spec((), dtype), scalar))
+    creation.full.infer(scalar, (), dtype)
+    return Tensor((device or context.default_device()).from_numpy(creation.scalar_array(scalar, dtype)))
+
+
+def scalar_beside(scalar: Any, other: Spec) -> Tensor:
+    """A scalar as the other operand of an op. The result must not reach the user, since it is shared."""
+    if scope.current().trace is not None or other.device is None:
+        return scalar_tensor(scalar, result_type(other.dtype, scalar))
+    key = (scalar or repr(scalar), type(scalar), other.dtype, other.device)  # 0.0 equals -0.0, but its text does not
+    found = _constants.get(key)
+    if found is None:
+        found = _constants.put(key, scalar_tensor(scalar, result_type(other.dtype, scalar), other.device))
+    return found
+
+
+def operands(*items: Operand) -> list[Tensor]:
+    """Tensors for the operands of one op, in which each scalar has the dtype of the result."""
+    known = [item if isinstance(item, SCALARS) else as_tensor(item) for item in items]
+    dtype = result_type(*known)
+    device = next((item.device for item in known if isinstance(item, Tensor)), None)
+    return [item if isinstance(item, Tensor) else scalar_tensor(item, dtype, device) for item in known]
+
+
+def as_tensor(data: Operand) -> Tensor:
+    return data if isinstance(data, Tensor) else asarray(data)
+
+
+def asarray(obj: Any, /, *, dtype: Any = None, device: Any = None, copy: bool | None = None) -> Tensor:
+    """A tensor of nested lists, a scalar, a NumPy array or another tensor.
+
+    Python floats give float32 and ints give int64; a NumPy array keeps its dtype. A NumPy array is copied unless
+    `copy=False`.
+    """
+    wanted = None if dtype is None else dtypes.as_dtype(dtype)
+    place = scope.current().device if device is None else context.context().find(device)
+    if isinstance(obj, Tensor):
+        value = obj._value
+        if copy is False and (wanted not in (None, value.dtype) or (device is not None and place is not obj.device)):
+            raise InvalidArgument("that needs a copy, but copy is False").at(f"asarray({value.spec})")
+        return Tensor(casts.as_dtype(value if device is None else moved_to(value, place), wanted or value.dtype))
+    if isinstance(obj, Poly):
+        return scalar_tensor(obj, wanted or dtypes.int64)
+    if _holds_tensors(obj):
+        from plait.array.manipulation import stack
+
+        items = [item if isinstance(item, SCALARS) else asarray(item, dtype=dtype) for item in obj]
+        return asarray(stack(operands(*items)), dtype=dtype, device=device)
+    try:
+        return Tensor((place or context.default_device()).from_numpy(_host_array(obj, wanted, copy)))
+    except (ValueError, TypeError, OverflowError) as error:
+        raise InvalidArgument(str(error)).at(f"asarray({type(obj).__name__})") from None
+
+
+def moved_to(value: Value, device: Device | None) -> Value:
+    if device is None or value.spec.device is device:
+        return value
+    with context.device(device):
+        return casts.cast(value, dtype=value.dtype)
+
+
+def _holds_tensors(obj: Any) -> bool:
+    if not isinstance(obj, list | tuple):
+        return False
+    kinds = set(map(type, obj))
+    return any(issubclass(kind, Tensor | Poly) for kind in kinds) or (
+        not kinds.isdisjoint((list, tuple)) and any(map(_holds_tensors, obj))
+    )
+
+
+def _host_array(obj: Any, wanted: DType | None, copy: bool | None) -> np.ndarray:
+    is_python = isinstance(obj, list | tuple | range | bool | int | float | complex | bytes | str)
+    if is_python and copy is False:
+        raise InvalidArgument("a Python value must be copied, but copy is False")
+    array = np.asarray(obj)
+    if array.dtype.kind in "OSUT":
+        items = np.array(obj, object)  # NumPy's own string dtypes drop trailing NULs
+        if all(isinstance(item, bytes | str) for item in items.flat) and wanted in (None, dtypes.string):
+            return np.array([python_scalar(item) for item in items.flat], object).reshape(items.shape)
+        if wanted is None or not all(isinstance(item, int | float) for item in items.flat):
+            raise InvalidArgument("the items must all be strings, or all be numbers that fit a dtype")
+        return items.astype(wanted.dtype)
+    own = dtypes.from_numpy(array.dtype)
+    if is_python and not isinstance(obj, np.generic) and not _holds_arrays(obj):
+        wanted = wanted or default_dtype("int" if _is_all_ints(obj, own) else own.kind)
+        if wanted.kind in dtypes.INTEGER and _is_all_ints(obj, own):
+            return np.array(obj, wanted.dtype)  # refuses an int that does not fit
+    wanted = wanted or own
+    if wanted is dtypes.string and array.size:
+        raise InvalidArgument(f"{own} cannot be converted to string")
+    if copy is False:
+        if array.dtype != wanted.dtype:
+            raise InvalidArgument(f"going from {array.dtype} to {wanted} needs a copy, but copy is False")
+        return array.view()
+    with np.errstate(all="ignore"):
+        native = np.array(array, own.dtype, order="C", copy=True if wanted is own else None)
+        return native if wanted is own else np.asarray(casts.cast_array(native, wanted))
+
+
+def _holds_arrays(obj: Any) -> bool:
+    while isinstance(obj, list | tuple) and obj:
+        obj = obj[0]
+    return isinstance(obj, np.ndarray)
+
+
+def _is_all_ints(obj: Any, inferred: DType) -> bool:
+    """NumPy infers float64 for ints that need both int64 and uint64."""
+
+    def check(item: Any) -> bool:
+        return bool(item) and all(map(check, item)) if isinstance(item, list | tuple) else isinstance(item, int)
+
+    return inferred.kind in dtypes.INTEGER or (inferred.kind == "float" and check(obj))
+
+
+def broadcast_shapes(*shapes: Sequence[Dim]) -> Shape:
+    """The shape that all of these broadcast to."""
+    result: list[Dim] = [1] * max(map(len, shapes), default=0)
+    for shape in shapes:
+        for axis, size in enumerate(shape, len(result) - len(shape)):
+            if result[axis] == 1:
+                result[axis] = size
+            elif size not in (1, result[axis]):
+                raise InvalidArgument(f"the shapes {' and '.join(str(tuple(s)) for s in shapes)} do not broadcast")
+    return tuple(result)
+
+
+def aligned(tensors: Sequence[Tensor], dtype: DType) -> list[Value]:
+    """The values in one dtype and one shape, as an elementwise primitive wants them."""
+    values = [tensor._value for tensor in tensors]
+    shape = broadcast_shapes(*[value.shape for value in values])
+    return [views.spread(casts.as_dtype(value, dtype), shape) for value in values]
+
+
+def as_int(number: Any, what: str) -> int:
+    try:
+        return operator.index(number)
+    except TypeError:
+        raise InvalidArgument(f"{what} must be an integer, not {number!r}") from None
+
+
+def as_shape(shape: Any) -> Shape:
+    sizes = shape if isinstance(shape, Iterable) and getattr(shape, "ndim", 1) else (shape,)
+    return tuple(size if isinstance(size, Poly) else as_int(size, "a size") for size in sizes)
+
+
+def as_axis(axis: Any, ndim: int) -> int:
+    number = as_int(axis, "an axis")
+    if not -ndim <= number < ndim:
+        raise BadAxis(f"there is no axis {number} in a tensor with {ndim}")
+    return number % ndim
+
+
+def as_axes(axes: Any, ndim: int) -> tuple[int, ...]:
+    """None stands for every axis."""
+    if axes is None:
+        return tuple(range(ndim))
+    result = tuple(as_axis(axis, ndim) for axis in (axes if isinstance(axes, tuple | list) else (axes,)))
+    if len(set(result)) != len(result):
+        raise InvalidArgument(f"the axes {axes} name one axis twice")
+    return result

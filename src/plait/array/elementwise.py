@@ -1,0 +1,182 @@
+"""Functions that act on each element, with broadcasting and promotion."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from plait.array.composite import binary, composite, unary
+from plait.array.convert import Operand, aligned, as_tensor, broadcast_shapes, inexact, moved_to, operands, result_type
+from plait.array.tensor import Tensor
+from plait.base import dtypes
+from plait.base.dtypes import DType
+from plait.core import context
+from plait.core.value import PRIMITIVES
+from plait.primitives import casts, logic, views
+from plait.primitives.families import Elementwise
+
+
+def _lifted(name: str, primitive: str | None = None, swap: bool = False) -> Callable[..., Tensor]:
+    """The primitive on promoted and broadcast operands. Integers become floats if it takes only those."""
+
+    def apply(*tensors: Tensor) -> Tensor:
+        op = PRIMITIVES[primitive or name]
+        assert isinstance(op, Elementwise)
+        dtype = result_type(*tensors)
+        values = aligned(tensors, dtype if "int" in op.kinds else inexact(dtype))
+        return Tensor(op(*(values[::-1] if swap else values)))
+
+    apply.__doc__ = f"The elementwise `{name}`, as in NumPy."
+    return apply
+
+
+def _unary(name: str) -> Callable[[Operand], Tensor]:
+    return unary(_lifted(name), name)
+
+
+def _binary(name: str, primitive: str | None = None, swap: bool = False) -> Callable[[Operand, Operand], Tensor]:
+    return binary(_lifted(name, primitive, swap), name)
+
+
+add, subtract, multiply, divide = map(_binary, ["add", "subtract", "multiply", "divide"])
+floor_divide, remainder, maximum, minimum = map(_binary, ["floor_divide", "remainder", "maximum", "minimum"])
+atan2, copysign, hypot, logaddexp, nextafter = map(_binary, ["atan2", "copysign", "hypot", "logaddexp", "nextafter"])
+equal, not_equal, less, less_equal = map(_binary, ["equal", "not_equal", "less", "less_equal"])
+greater, greater_equal = _binary("greater", "less", swap=True), _binary("greater_equal", "less_equal", swap=True)
+bitwise_and, bitwise_or, bitwise_xor = map(_binary, ["bitwise_and", "bitwise_or", "bitwise_xor"])
+bitwise_left_shift, bitwise_right_shift = map(_binary, ["bitwise_left_shift", "bitwise_right_shift"])
+negative, sign, sqrt, bitwise_invert = map(_unary, ["negative", "sign", "sqrt", "bitwise_invert"])
+exp, expm1, log, log1p, log2, log10 = map(_unary, ["exp", "expm1", "log", "log1p", "log2", "log10"])
+sin, cos, tan, asin, acos, atan = map(_unary, ["sin", "cos", "tan", "asin", "acos", "atan"])
+sinh, cosh, tanh, asinh, acosh, atanh = map(_unary, ["sinh", "cosh", "tanh", "asinh", "acosh", "atanh"])
+erf, erfc, sigmoid = map(_unary, ["erf", "erfc", "sigmoid"])
+_power = _binary("pow")
+
+
+def _unless_exact(name: str, kinds: frozenset[dtypes.Kind] = dtypes.BITWISE) -> Callable[[Operand], Tensor]:
+    """An op that leaves some kinds of dtype as they are."""
+    lifted = _lifted(name)
+
+    def apply(x: Tensor) -> Tensor:
+        return x if x.dtype.kind in kinds else lifted(x)
+
+    apply.__doc__ = lifted.__doc__
+    return unary(apply, name)
+
+
+floor, ceil, trunc, round = map(_unless_exact, ["floor", "ceil", "trunc", "round"])
+abs = _unless_exact("abs", frozenset({"bool", "uint"}))
+
+
+def pow(x1: Operand, x2: Operand, /) -> Tensor:
+    """`x1` to the power `x2`. An exponent written as a small whole number is done by multiplying."""
+    if isinstance(x1, Tensor) and type(x2) in (int, float) and x2 in (2, 3, 4) and x1.dtype.kind in dtypes.NUMERIC:
+        return _whole_power(x1, int(x2), result_type(x1, x2))
+    return _power(x1, x2)
+
+
+@composite()
+def _whole_power(x: Tensor, exponent: int, dtype: DType) -> Tensor:
+    x = astype(x, dtype.widened)
+    squared = x * x
+    return astype(squared if exponent == 2 else squared * (x if exponent == 3 else squared), dtype)
+
+
+@unary
+def positive(x: Tensor) -> Tensor:
+    """The same values."""
+    return x
+
+
+@unary
+def square(x: Tensor) -> Tensor:
+    """`x * x`."""
+    return x * x
+
+
+@unary
+def reciprocal(x: Tensor) -> Tensor:
+    """`1 / x`."""
+    return 1 / x
+
+
+@unary
+def isnan(x: Tensor) -> Tensor:
+    """Where `x` is NaN."""
+    return x != x
+
+
+@unary
+def isinf(x: Tensor) -> Tensor:
+    """Where `x` is infinite."""
+    return abs(x) == np.inf
+
+
+@unary
+def isfinite(x: Tensor) -> Tensor:
+    """Where `x` is neither infinite nor NaN."""
+    return abs(x) < np.inf
+
+
+@unary
+def signbit(x: Tensor) -> Tensor:
+    """Where the sign bit is set, as it is for -0.0."""
+    if x.dtype.kind != "float":
+        return x < 0
+    return Tensor(casts.bitcast(x._value, dtype=dtypes.sized("int", x.dtype.itemsize))) < 0
+
+
+@unary
+def logical_not(x: Tensor) -> Tensor:
+    """Where `x` is false or zero."""
+    return ~astype(x, dtypes.bool_)
+
+
+def _logical(name: str, bitwise: Callable[[Tensor, Tensor], Tensor]) -> Callable[[Operand, Operand], Tensor]:
+    def apply(x1: Tensor, x2: Tensor) -> Tensor:
+        """The elementwise logical op. Whatever is not zero is true."""
+        return bitwise(astype(x1, dtypes.bool_), astype(x2, dtypes.bool_))
+
+    return binary(apply, name)
+
+
+logical_and, logical_or = _logical("logical_and", bitwise_and), _logical("logical_or", bitwise_or)
+logical_xor = _logical("logical_xor", bitwise_xor)
+
+
+def astype(x: Operand, dtype: Any, /, *, copy: bool = True, device: Any = None) -> Tensor:
+    """`x` in another dtype. Floats saturate into integers, with NaN as 0; integers wrap."""
+    value = moved_to(as_tensor(x)._value, None if device is None else context.context().find(device))
+    dtype = dtypes.as_dtype(dtype)
+    if value.dtype is dtype:
+        return x if not copy and isinstance(x, Tensor) and x._value is value else Tensor(value)
+    return _astype(Tensor(value), dtype)
+
+
+@composite()
+def _astype(x: Tensor, dtype: DType) -> Tensor:
+    return Tensor(casts.cast(x._value, dtype=dtype))
+
+
+def where(condition: Operand, x1: Operand, x2: Operand, /) -> Tensor:
+    """`x1` where the condition holds and `x2` elsewhere. The branch not taken cannot make a gradient NaN."""
+    return _where(condition, *((x1, x2) if type(x1) is Tensor is type(x2) else operands(x1, x2)))
+
+
+@composite(3)
+def _where(condition: Tensor, x1: Tensor, x2: Tensor) -> Tensor:
+    shape, dtype = broadcast_shapes(condition.shape, x1.shape, x2.shape), result_type(x1, x2)
+    pairs = (condition, dtypes.bool_), (x1, dtype), (x2, dtype)
+    return Tensor(logic.where(*[views.spread(casts.as_dtype(x._value, wanted), shape) for x, wanted in pairs]))
+
+
+def clip(x: Operand, /, min: Operand = None, max: Operand = None) -> Tensor:
+    """`x` held between the bounds that are given."""
+    x = as_tensor(x)
+    return _clip(x, *[None if bound is None else operands(x, bound)[1] for bound in (min, max)])
+
+
+@composite()
+def _clip(x: Tensor, low: Tensor | None, high: Tensor | None) -> Tensor:
+    x = x if low is None else maximum(x, low)
+    return x if high is None else minimum(x, high)

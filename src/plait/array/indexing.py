@@ -1,0 +1,278 @@
+"""`x[key]` and `x[key] = value`, with NumPy's rules."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from plait.array.composite import composite
+from plait.array.convert import Operand, as_axis, asarray, broadcast_shapes, operands, result_type
+from plait.array.creation import full, positions
+from plait.array.elementwise import astype, minimum, where
+from plait.array.manipulation import broadcast_to, permute_dims, reshape
+from plait.array.tensor import Tensor
+from plait.base import dims, dtypes
+from plait.base.dims import Dim, Poly, Shape
+from plait.base.errors import Error, InvalidArgument, OutOfRange
+from plait.core import dispatch
+from plait.core.op import Op
+from plait.core.scope import PLAIN, current
+from plait.core.spec import Spec
+from plait.core.value import Value
+from plait.primitives import assembly, indexing, views
+
+_BASIC = {int, slice, type(None), type(...)}
+
+
+class BadIndex(InvalidArgument, OutOfRange):
+    """Both kinds, since NumPy raises `IndexError` for a malformed index."""
+
+
+class _Range(NamedTuple):
+    start: Dim
+    step: int
+    count: Dim
+
+
+class _Selection(NamedTuple):
+    """What a key picks, as the attributes and index operands of a primitive, and the way from its result to NumPy's."""
+
+    attrs: dict[str, Any]
+    indices: list[Value]
+    raw_shape: Shape
+    order: tuple[int, ...]
+    shape: Shape
+
+
+def _parse(key: Any) -> tuple[Any, ...]:
+    """The key as ints, integer tensors, None, Ellipsis, and `("slice", start, stop, step)`, which can be hashed."""
+    items: list[Any] = []
+    for item in key if isinstance(key, tuple) else (key,):
+        if isinstance(item, slice):
+            items.append(("slice", *[_bound(part) for part in (item.start, item.stop, item.step)]))
+        elif item is None or item is ... or type(item) in (int, Poly):
+            items.append(item)
+        elif isinstance(item, np.integer):
+            items.append(int(item))
+        elif isinstance(item, Tensor | np.ndarray | np.bool_ | list | tuple | range | bool):
+            items.append(asarray(item, dtype=dtypes.int64 if isinstance(item, list) and not item else None))
+        else:
+            raise BadIndex(f"an index must be an integer, a slice, None, ... or a tensor, not {type(item).__name__}")
+    return tuple(items)
+
+
+def _bound(part: Any) -> Dim | None:
+    try:
+        return part if part is None or isinstance(part, Poly) else operator.index(part)
+    except TypeError:
+        raise BadIndex(f"the bounds of a slice must be integers, not {part!r}") from None
+
+
+def _is_mask(item: Any) -> bool:
+    return isinstance(item, Tensor) and item.dtype is dtypes.bool_
+
+
+def _axes_used(item: Any) -> int:
+    return item.ndim if _is_mask(item) else item is not None and item is not ...
+
+
+def _resolve_masks(shape: Shape, items: tuple[Any, ...]) -> tuple[Shape, tuple[Any, ...]]:
+    """Turn each mask into the indices of its true elements, which needs its values. One with no axes adds an axis."""
+    sizes, result, axis = list(shape), [], 0
+    for item in items:
+        if _is_mask(item):
+            if item.ndim == 0:
+                sizes.insert(axis, 1)
+                item = reshape(item, 1)
+            if tuple(sizes[axis : axis + item.ndim]) != item.shape:
+                raise BadIndex(f"a mask of shape {item.shape} does not match the axes from {axis} on")
+            result += [asarray(found, device=item.device) for found in np.nonzero(item.numpy())]
+        else:
+            result.append(item)
+        axis += len(shape) - sum(map(_axes_used, items)) if item is ... else _axes_used(item)
+    return tuple(sizes), tuple(result)
+
+
+def _range(size: Dim, start: Any, stop: Any, step: Any) -> _Range:
+    step = 1 if step is None else operator.index(step)
+    if step == 0:
+        raise InvalidArgument("the step of a slice must not be 0")
+    low, high = (0, size) if step > 0 else (-1, size - 1)
+
+    def clamped(bound: Any, default: Dim) -> Dim:
+        if bound is None:
+            return default
+        return dims.greatest(bound + size, low) if bound < 0 else dims.least(bound, high)
+
+    first, last = (clamped(start, low), clamped(stop, high)) if step > 0 else (clamped(start, high), clamped(stop, low))
+    count = dims.ceil_divide(dims.greatest(last - first if step > 0 else first - last, 0), abs(step))
+    return _Range(first if count != 0 else 0, step if count not in (0, 1) else 1, count)
+
+
+def _position(index: Dim, size: Dim) -> Dim | None:
+    """A constant index counted from the start, or None if only the call can tell whether it is in range."""
+    position = index + size if index < 0 else index
+    if dims.surely_at_most(position, -1) or dims.surely_at_most(size, position):
+        raise indexing.out_of_range(index, size)  # type: ignore[arg-type]
+    return position if dims.surely_at_most(0, position) and dims.surely_at_most(position + 1, size) else None
+
+
+def as_index(index: Tensor) -> Tensor:
+    if index.dtype.kind not in dtypes.INTEGER:
+        raise BadIndex(f"an index tensor must be of integers or bools, not {index.dtype}")
+    return astype(minimum(index, dtypes.int64.limits[1]) if index.dtype is dtypes.uint64 else index, dtypes.int64)
+
+
+def _select(x: Tensor, items: Sequence[Any]) -> _Selection:
+    spare, ellipses = x.ndim - sum(map(_axes_used, items)), sum(item is ... for item in items)
+    if spare < 0 or ellipses > 1:
+        raise BadIndex("a key may hold one ..." if ellipses > 1 else f"there are too many indices for {x.ndim} axes")
+    picks: list[Any] = []  # for each axis of x: a range, a constant or a tensor
+    layout: list[Any] = []  # for each item: the size that it gives the result, or None if it removes an axis
+    for item in items if ellipses else [*items, ...]:
+        if item is None:
+            layout.append((1,))
+        elif item is ... or isinstance(item, tuple):
+            sizes = x.shape[len(picks) :][: spare if item is ... else 1]
+            ranges = [_Range(0, 1, size) if item is ... else _range(size, *item[1:]) for size in sizes]
+            picks, layout = picks + ranges, [*layout, tuple(each.count for each in ranges)]
+        else:
+            known = None if isinstance(item, Tensor) else _position(item, x.shape[len(picks)])
+            picks.append(known if known is not None else as_index(item if isinstance(item, Tensor) else full((), item)))
+            layout.append(None)
+    if any(isinstance(pick, Tensor) for pick in picks):
+        return _select_by_tensors(x, picks, layout)
+    starts, steps, counts = ([(p if isinstance(p, _Range) else _Range(p, 1, 1))[n] for p in picks] for n in range(3))
+    shape = tuple(size for sizes in layout for size in sizes or ())
+    return _Selection({"starts": tuple(starts), "steps": tuple(steps)}, [], tuple(counts), tuple(range(x.ndim)), shape)
+
+
+def _select_by_tensors(x: Tensor, picks: list[Any], layout: list[Any]) -> _Selection:
+    """Every axis from the first to the last that is not taken whole gets an index tensor, so one primitive does all."""
+    try:
+        common = broadcast_shapes(*[pick.shape for pick in picks if isinstance(pick, Tensor)])
+    except InvalidArgument as error:
+        raise BadIndex(str(error)) from None
+    partial = [n for n, pick in enumerate(picks) if not isinstance(pick, _Range) or pick != (0, 1, x.shape[n])]
+    first, stop = partial[0], partial[-1] + 1
+    before = next(n for n, pick in enumerate(picks) if not isinstance(pick, _Range))
+    counts = [pick.count for pick in picks if isinstance(pick, _Range)]
+    raw_shape = (*counts[:before], *common, *counts[before:])
+    shape = raw_shape[first : len(raw_shape) - (x.ndim - stop)]
+    trailing = len(shape) - (before - first) - len(common)
+    indices, axis = [], 0
+    for n, pick in enumerate(picks[first:stop], first):
+        axis += len(common) * (n == before)
+        if isinstance(pick, _Range):
+            index = positions(shape, axis, x)
+            index, axis = index if pick[:2] == (0, 1) else index * pick.step + pick.start, axis + 1
+        else:
+            index = reshape(pick, pick.shape + (1,) * trailing) if isinstance(pick, Tensor) else full((), pick)
+        indices.append(broadcast_to(index, shape)._value)
+    removed = [n for n, sizes in enumerate(layout) if sizes is None]
+    is_together = removed[-1] - removed[0] + 1 == len(removed)
+    layout.insert(removed[0] if is_together else 0, common)
+    moved = range(0) if is_together else range(before, before + len(common))
+    order = (*moved, *[n for n in range(len(raw_shape)) if n not in moved])
+    return _Selection(
+        {"axis": first}, indices, raw_shape, order, tuple(size for sizes in layout for size in sizes or ())
+    )
+
+
+def getitem(x: Tensor, key: Any) -> Tensor:
+    value = x._value
+    parts = key if type(key) is tuple else (key,)
+    result = None
+    if type(value.payload) is np.ndarray and current() is PLAIN and _BASIC.issuperset(map(type, parts)):
+        try:  # keys vary too much to be worth a plan each, and NumPy makes the same view
+            view = value.payload[parts if ... in parts else (*parts, ...)]
+            result = Tensor(Value(Spec(view.shape, value.spec.dtype, value.spec.device), value.handler, view))
+        except (IndexError, TypeError, ValueError):
+            pass  # the general path names the fault
+    if result is None:
+        try:
+            shape, items = _resolve_masks(value.shape, _parse(key))
+        except Error as error:
+            raise error.at(dispatch.describe_call("getitem", [value.spec])) from None
+        result = _getitem(Tensor(views.reshaped(value, shape)), items)
+    result._is_selection = True  # type: ignore[attr-defined]
+    return result
+
+
+@composite()
+def _getitem(x: Tensor, items: Sequence[Any]) -> Tensor:
+    chosen = _select(x, items)
+    if chosen.indices:
+        raw = indexing.gather(x._value, *chosen.indices, **chosen.attrs)
+    else:
+        raw = views.slice_(x._value, **chosen.attrs, shape=chosen.raw_shape)
+    return reshape(permute_dims(Tensor(raw), chosen.order), chosen.shape)
+
+
+def assignable(x: Tensor, new: Operand) -> Tensor:
+    """`new` in the dtype of `x`, if that loses no kind or width."""
+    new = operands(x, new)[1]
+    if result_type(x, new) is not x.dtype:
+        raise InvalidArgument(f"{new.dtype} values do not fit in {x.dtype}; convert them with astype")
+    return astype(new, x.dtype)
+
+
+class Update(NamedTuple):
+    """`x[key] = new` as one primitive, whose first input is `x` in the shape `shape`."""
+
+    op: Op
+    rest: list[Value]
+    attrs: dict[str, Any]
+    shape: Shape
+
+
+def plan_update(x: Tensor, key: Any, new: Operand) -> Update:
+    items, new = _parse(key), assignable(x, new)
+    if len(items) == 1 and _is_mask(items[0]) and new.ndim == 0 and items[0].shape == x.shape[: items[0].ndim]:
+        mask = reshape(items[0], items[0].shape + (1,) * (x.ndim - items[0].ndim))
+        items, new = (), where(mask, new, x)  # needs no count of the true elements, so it can be traced
+    shape, items = _resolve_masks(x.shape, items)
+    chosen = _select(Tensor(views.reshaped(x._value, shape)), items)
+    extra = max(0, new.ndim - len(chosen.shape))
+    part = views.reshaped(new._value, new.shape[extra:]) if set(new.shape[:extra]) == {1} else new._value
+    part = views.reshaped(views.spread(part, chosen.shape), tuple(chosen.raw_shape[n] for n in chosen.order))
+    part = views.transposed(part, views.inverse_order(chosen.order))
+    if chosen.indices:
+        return Update(indexing.scatter, [part, *chosen.indices], {**chosen.attrs, "mode": "set"}, shape)
+    return Update(assembly.place, [part], chosen.attrs, shape)
+
+
+def apply_update(old: Value, update: Update, is_alone: bool) -> Value:
+    """The updated value. If nothing else holds `old`, that may be `old` itself, changed in place."""
+    device = old.spec.device
+    is_plain = current().trace is None and all(value.handler is device for value in (old, *update.rest))
+    if (
+        is_alone
+        and is_plain
+        and device
+        and update.shape == old.shape
+        and device.overwrite(update.op, [old, *update.rest], update.attrs)
+    ):
+        return old
+    return views.reshaped(update.op(views.reshaped(old, update.shape), *update.rest, **update.attrs), old.shape)
+
+
+@composite(2)
+def take(x: Tensor, indices: Tensor, /, *, axis: int | None = None) -> Tensor:
+    """The slices of `x` at `indices` along an axis, or the elements of the flattened `x` if that is None."""
+    x = reshape(x, -1) if axis is None else x
+    return Tensor(indexing.gather(x._value, as_index(indices)._value, axis=as_axis(axis or 0, x.ndim)))
+
+
+@composite(2)
+def take_along_axis(x: Tensor, indices: Tensor, /, *, axis: int = -1) -> Tensor:
+    """For each line of `x` along an axis, its elements at that line's `indices`."""
+    axis = as_axis(axis, x.ndim)
+    if indices.ndim != x.ndim:
+        raise InvalidArgument("the indices must have as many axes as the tensor")
+    shape = list(broadcast_shapes(*[(*t.shape[:axis], 1, *t.shape[axis + 1 :]) for t in (x, indices)]))
+    x = broadcast_to(x, (*shape[:axis], x.shape[axis], *shape[axis + 1 :]))
+    shape[axis] = indices.shape[axis]
+    chosen = [broadcast_to(as_index(indices), shape) if n == axis else positions(shape, n, x) for n in range(x.ndim)]
+    return Tensor(indexing.gather(x._value, *[index._value for index in chosen], axis=0))

@@ -1,0 +1,128 @@
+"""The operators and methods of tensors. `Tensor` inherits them as far as type checkers know, and gets them here."""
+
+from collections.abc import Callable
+from typing import Any, Self
+
+import numpy as np
+
+from plait.array import elementwise, indexing, manipulation, products, statistics
+from plait.array.convert import SCALARS, moved_to
+from plait.array.tensor import Tensor
+from plait.base.errors import Error, InvalidArgument
+from plait.base.ownership import ALONE, references
+from plait.core import context, dispatch
+
+Binary = Callable[[Any, Any], Tensor]
+
+_OPERANDS = (Tensor, np.ndarray, list, tuple, *SCALARS)
+
+
+def _swapped(op: Binary) -> Binary:
+    return lambda self, other: op(other, self)
+
+
+def _comparing(op: Binary) -> Any:
+    return lambda self, other: op(self, other) if isinstance(other, _OPERANDS) else NotImplemented
+
+
+def _in_place(op: Binary) -> Callable[[Any, Any], Any]:
+    return lambda self, other: self._update(op, other)
+
+
+def updated(x: Tensor, op: Binary, other: Any) -> Tensor:
+    """The result of an augmented assignment, which must be like `x`."""
+    result = op(x, other)
+    if not result._value.spec.fits(x._value.spec):
+        error = InvalidArgument(f"the result would be {result._value.spec}, which cannot replace {x._value.spec}")
+        raise error.at(f"{op.__name__} in place")
+    return result
+
+
+class Operators:
+    __slots__ = ()
+
+    __add__, __radd__, __iadd__ = elementwise.add, _swapped(elementwise.add), _in_place(elementwise.add)
+    __sub__, __rsub__ = elementwise.subtract, _swapped(elementwise.subtract)
+    __mul__, __rmul__ = elementwise.multiply, _swapped(elementwise.multiply)
+    __truediv__, __rtruediv__ = elementwise.divide, _swapped(elementwise.divide)
+    __floordiv__, __rfloordiv__ = elementwise.floor_divide, _swapped(elementwise.floor_divide)
+    __mod__, __rmod__ = elementwise.remainder, _swapped(elementwise.remainder)
+    __pow__, __rpow__ = elementwise.pow, _swapped(elementwise.pow)
+    __matmul__, __rmatmul__ = products.matmul, _swapped(products.matmul)
+    __and__, __rand__ = elementwise.bitwise_and, _swapped(elementwise.bitwise_and)
+    __or__, __ror__ = elementwise.bitwise_or, _swapped(elementwise.bitwise_or)
+    __xor__, __rxor__ = elementwise.bitwise_xor, _swapped(elementwise.bitwise_xor)
+    __lshift__, __rlshift__ = elementwise.bitwise_left_shift, _swapped(elementwise.bitwise_left_shift)
+    __rshift__, __rrshift__ = elementwise.bitwise_right_shift, _swapped(elementwise.bitwise_right_shift)
+    __isub__, __imul__, __itruediv__ = _in_place(__sub__), _in_place(__mul__), _in_place(__truediv__)
+    __ifloordiv__, __imod__, __ipow__ = _in_place(__floordiv__), _in_place(__mod__), _in_place(__pow__)
+    __iand__, __ior__, __ixor__ = _in_place(__and__), _in_place(__or__), _in_place(__xor__)
+    __ilshift__, __irshift__, __imatmul__ = _in_place(__lshift__), _in_place(__rshift__), _in_place(__matmul__)
+    __lt__, __le__ = elementwise.less, elementwise.less_equal
+    __gt__, __ge__ = elementwise.greater, elementwise.greater_equal
+    __eq__: Any = _comparing(elementwise.equal)
+    __ne__: Any = _comparing(elementwise.not_equal)
+    __hash__ = object.__hash__
+    __neg__, __pos__ = elementwise.negative, elementwise.positive
+    __abs__, __invert__ = elementwise.abs, elementwise.bitwise_invert
+    __getitem__: Binary = indexing.getitem
+
+    astype: Callable[..., Tensor] = elementwise.astype
+    sum: Callable[..., Tensor] = statistics.sum
+    mean: Callable[..., Tensor] = statistics.mean
+    max: Callable[..., Tensor] = statistics.max
+    min: Callable[..., Tensor] = statistics.min
+    any: Callable[..., Tensor] = statistics.any
+    all: Callable[..., Tensor] = statistics.all
+    argmax: Callable[..., Tensor] = statistics.argmax
+    argmin: Callable[..., Tensor] = statistics.argmin
+
+    @property
+    def mT(self: Any) -> Tensor:
+        """The tensor with its last two axes swapped."""
+        return manipulation.matrix_transpose(self)
+
+    @property
+    def T(self: Any) -> Tensor:
+        """The transpose of a matrix."""
+        if self.ndim != 2:
+            raise InvalidArgument("only a matrix has .T; use .mT or permute_dims").at(f"T({self._value.spec})")
+        return self.mT
+
+    def reshape(self: Any, *shape: Any) -> Tensor:
+        """`x.reshape(2, 3)` or `x.reshape((2, 3))`."""
+        return manipulation.reshape(self, shape[0] if len(shape) == 1 else shape)
+
+    def to_device(self: Any, device: Any, /, *, stream: Any = None) -> Tensor:
+        """The same values on another device."""
+        return Tensor(moved_to(self._value, context.context().find(device)))
+
+    def _update(self: Any, op: Binary, other: Any) -> Self:
+        self._rebind(updated(self, op, other)._value)
+        return self
+
+    def __setitem__(self: Any, key: Any, new: Any) -> None:
+        try:
+            if hasattr(self, "_is_selection") and references(self) <= _UNNAMED:
+                raise InvalidArgument("x[a][b] = v would change a temporary tensor and be lost; write x[a, b] = v")
+            update = indexing.plan_update(self, key, new)
+            old = self._value
+            is_alone = references(old) == ALONE + 1
+            self._rebind(indexing.apply_update(old, update, is_alone))
+        except Error as error:
+            raise error.at(dispatch.describe_call("setitem", [self._value.spec])) from None
+
+
+class _Probe:
+    count = 0
+
+    def __setitem__(self, key: int, new: int) -> None:
+        _Probe.count = references(self)
+
+
+_Probe()[0] = 0
+_UNNAMED = _Probe.count  # the references to an object that is being assigned into, if no name holds it
+
+for _name, _member in vars(Operators).items():
+    if callable(_member) or isinstance(_member, property):
+        setattr(Tensor, _name, _member)

@@ -1,0 +1,157 @@
+"""Random numbers that are the same eagerly, compiled and on every device.
+
+The generator is SplitMix64: its nth output is a hash of the state plus n times a constant, so all are made at once.
+"""
+
+import math
+import secrets
+from typing import Any
+
+from plait.array import elementwise, statistics
+from plait.array.checks import check
+from plait.array.composite import composite
+from plait.array.containers import Container
+from plait.array.convert import Operand, as_int, as_shape, as_tensor, default_dtype, scalar_tensor
+from plait.array.creation import full, positions
+from plait.array.elementwise import astype
+from plait.array.manipulation import reshape
+from plait.array.tensor import Tensor
+from plait.array.variable import Variable
+from plait.base import dims, dtypes
+from plait.base.dims import Shape
+from plait.base.dtypes import DType, uint64
+from plait.base.errors import InvalidArgument
+from plait.core import scope
+from plait.core.spec import Spec
+
+_GAMMA = 0x9E3779B97F4A7C15
+_MASK = (1 << 64) - 1
+_PRECISION = {dtypes.bfloat16: 8, dtypes.float16: 11, dtypes.float32: 24, dtypes.float64: 53}
+
+
+def _mix(z: Any) -> Any:
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        z = (z ^ z >> shift) * factor
+        z = z & _MASK if isinstance(z, int) else z
+    return z ^ z >> 31
+
+
+def _words(state: Tensor, shape: Shape, count: int) -> tuple[list[Tensor], Tensor]:
+    """`count` tensors of random uint64, and the state after them."""
+    size = Spec(shape, uint64).size
+    numbers = astype(reshape(positions(size, 0, state), shape), uint64) * (count * _GAMMA & _MASK) + state
+    words = [_mix(numbers + ((n + 1) * _GAMMA & _MASK)) for n in range(count)]
+    return words, state + full((), size * count, dtype=uint64) * _GAMMA
+
+
+def _fraction(word: Tensor, dtype: DType, shift: int = 0) -> Tensor:
+    """A multiple of the dtype's precision in [0, 1), from the bits that come after the first `shift`."""
+    bits = _PRECISION[dtype]
+    whole = astype((word << shift if shift else word) >> 64 - bits, dtypes.int64 if bits > 31 else dtypes.int32)
+    return astype(astype(whole, dtype.widened) * 2.0**-bits, dtype)
+
+
+@composite()
+def _uniform(state: Tensor, shape: Shape, dtype: DType) -> tuple[Tensor, Tensor]:
+    (word,), state = _words(state, shape, 1)
+    return _fraction(word, dtype), state
+
+
+@composite()
+def _normal(state: Tensor, shape: Shape, dtype: DType) -> tuple[Tensor, Tensor]:
+    """By the Box-Muller transform. The radius has 32 or more bits, so the tails reach past six deviations."""
+    wide = dtype.widened
+    words, state = _words(state, shape, wide.itemsize // 4)
+    bits = 32 if wide is dtypes.float32 else 53
+    level = (
+        astype(astype(words[0] >> 64 - bits, dtypes.uint32 if bits == 32 else dtypes.int64), wide) + 1
+    ) * 2.0**-bits
+    angle = _fraction(words[-1], wide, 32 * (len(words) == 1)) * (2 * math.pi)
+    return astype(elementwise.sqrt(-2 * elementwise.log(level)) * elementwise.cos(angle), dtype), state
+
+
+def _multiply_high(a: Tensor, b: Tensor) -> Tensor:
+    low = (1 << 32) - 1
+    middle = (a >> 32) * (b & low) + ((a & low) * (b & low) >> 32)
+    return (a >> 32) * (b >> 32) + (middle >> 32) + ((a & low) * (b >> 32) + (middle & low) >> 32)
+
+
+@composite(3)
+def _integers(state: Tensor, low: Tensor, largest: Tensor, shape: Shape, dtype: DType) -> tuple[Tensor, Tensor]:
+    """A 128-bit fraction times the count, which leaves a bias below 2**-64 with no need to draw again."""
+    (first, second), state = _words(state, shape, 2)
+    count = largest + 1
+    middle = first * count
+    carry = astype(middle + _multiply_high(second, count) < middle, uint64)
+    return astype(elementwise.where(count == 0, first, _multiply_high(first, count) + carry) + low, dtype), state
+
+
+def _float_dtype(dtype: Any, name: str) -> DType:
+    result = default_dtype("float") if dtype is None else dtypes.as_dtype(dtype)
+    if result.kind != "float":
+        raise InvalidArgument(f"the dtype must be a float, not {result}").at(name)
+    return result
+
+
+class Generator(Container):
+    """A stream of random numbers. With no seed, it starts from the operating system's entropy."""
+
+    def __init__(self, seed: int | None = None) -> None:
+        with scope.changed(device=None):
+            self.state = Variable(scalar_tensor(_start(seed), uint64), trainable=False)
+
+    def seed(self, seed: int | None = None) -> None:
+        """Start the stream again."""
+        self.state.assign(_start(seed))
+
+    def _draw(self, sampler: Any, *args: Any) -> Tensor:
+        with self.state._cell.lock:
+            result, state = sampler(self.state, *args)
+            self.state._cell.write(state._value)
+        return result
+
+    def uniform(self, shape: Any = (), low: Operand = 0, high: Operand = 1, *, dtype: Any = None) -> Tensor:
+        """Floats spread evenly over [0, 1), then moved to lie between `low` and `high`."""
+        result = self._draw(_uniform, as_shape(shape), _float_dtype(dtype, "uniform"))
+        return result if _is(low, 0) and _is(high, 1) else result * (high - low) + low
+
+    def normal(self, shape: Any = (), mean: Operand = 0, std: Operand = 1, *, dtype: Any = None) -> Tensor:
+        """Normally distributed floats."""
+        result = self._draw(_normal, as_shape(shape), _float_dtype(dtype, "normal"))
+        return result if _is(mean, 0) and _is(std, 1) else result * std + mean
+
+    def integers(self, low: Any, high: Any, shape: Any = (), *, dtype: Any = dtypes.int64) -> Tensor:
+        """Integers spread evenly over [low, high)."""
+        dtype = dtypes.as_dtype(dtype)
+        low, high = (n if isinstance(n, dims.Poly) else as_int(n, "a bound") for n in (low, high))
+        if dtype.kind not in dtypes.INTEGER:
+            raise InvalidArgument(f"the dtype must be an integer, not {dtype}").at("integers")
+        if isinstance(low, int) and isinstance(high, int):
+            if not dtype.limits[0] <= low < high <= dtype.limits[1] + 1:
+                raise InvalidArgument(f"[{low}, {high}) is empty, or does not fit in {dtype}").at("integers")
+            bounds = [scalar_tensor(n & _MASK, uint64) for n in (low, high - low - 1)]
+        else:
+            check(full((), high) > low, "the range of random integers is empty")
+            bounds = [astype(full((), n), uint64) for n in (low, high - low - 1)]
+        return self._draw(_integers, *bounds, as_shape(shape), dtype)
+
+    def categorical(self, logits: Operand, axis: int = -1) -> Tensor:
+        """An index along `axis`, drawn with the probabilities `softmax(logits)`."""
+        scores = statistics.in_full_precision(as_tensor(logits))[0]
+        level = elementwise.maximum(self.uniform(scores.shape, dtype=scores.dtype), 1e-30)
+        return statistics.argmax(scores - elementwise.log(-elementwise.log(level)), axis)
+
+
+def _is(operand: Operand, number: int) -> bool:
+    return isinstance(operand, int | float) and operand == number
+
+
+def _start(seed: int | None) -> int:
+    """Nearby seeds must not give nearby states, whose streams would overlap."""
+    return secrets.randbits(64) if seed is None else _mix((as_int(seed, "a seed") + _GAMMA) & _MASK)
+
+
+with scope.changed(trace=None, frame=None):  # this module may first be imported while a function is traced
+    default = Generator()
+seed, uniform, normal, integers = default.seed, default.uniform, default.normal, default.integers
+categorical = default.categorical

@@ -1,0 +1,128 @@
+"""The handle through which users hold a value."""
+
+import operator
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+
+from plait.base.dtypes import DType
+from plait.base.errors import Error, InvalidArgument
+from plait.core import context, scope
+from plait.core.handler import Device
+from plait.core.value import Value
+
+if TYPE_CHECKING:
+    from plait.array.operators import Operators
+else:
+    Operators = object  # `plait.array.operators` attaches the real ones, since they are built on this class
+
+
+class Tensor(Operators):
+    """An array on a device. Make one with `pt.asarray`, `pt.zeros` and the like.
+
+    `x[i] = v` and `x += y` give this one object a new value; no other tensor changes.
+    """
+
+    __slots__ = ("__weakref__", "_is_selection", "_value")
+    __array_priority__ = 100  # so that a NumPy array on the left defers to our operators
+
+    def __init__(self, value: Value) -> None:
+        self._value = value
+
+    @property
+    def shape(self) -> tuple[Any, ...]:
+        """The size of each axis. Under `signature=`, a named size is a symbol."""
+        return self._value.spec.shape
+
+    @property
+    def dtype(self) -> DType:
+        return self._value.spec.dtype
+
+    @property
+    def device(self) -> Device:
+        """Where ops on this tensor run."""
+        return self._value.spec.device or context.default_device()
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> Any:
+        return self._value.spec.size
+
+    @property
+    def nbytes(self) -> Any:
+        return self.size * self.dtype.itemsize
+
+    def numpy(self) -> np.ndarray:
+        """The contents as a read-only NumPy array."""
+        value = self._value
+        array = value.handler.to_numpy(value).view()
+        array.flags.writeable = False
+        return array
+
+    def tolist(self) -> Any:
+        return self.numpy().tolist()
+
+    def item(self) -> Any:
+        """The one element, as a Python scalar."""
+        value = self._value
+        array = value.handler.to_numpy(value)
+        if array.size != 1:
+            raise InvalidArgument("only a tensor of one element is a number or a truth value").at(f"item({value.spec})")
+        return array.item()
+
+    def _rebind(self, value: Value) -> None:
+        if frame := scope.current().frame:
+            frame.rebound.setdefault(id(self), (self, self._value))
+        self._value = value
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.array(self.numpy(), dtype, copy=copy)
+
+    def __bool__(self) -> bool:
+        return bool(self.item())
+
+    def __int__(self) -> int:
+        return int(self.item())
+
+    def __float__(self) -> float:
+        return float(self.item())
+
+    def __complex__(self) -> complex:
+        return complex(self.item())
+
+    def __index__(self) -> int:
+        if self.dtype.kind not in ("int", "uint") or self.ndim:
+            raise InvalidArgument(f"only an integer tensor with no axes is an index, not {self._value.spec}")
+        return operator.index(self.item())
+
+    def __format__(self, pattern: str) -> str:
+        return format(self.item(), pattern) if pattern else repr(self)
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise InvalidArgument("a tensor with no axes has no length")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator["Tensor"]:
+        return (self[position] for position in range(len(self)))
+
+    def __copy__(self) -> Self:
+        return type(self)(self._value)
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self.__copy__()
+
+    def __repr__(self) -> str:
+        name = type(self).__name__
+        try:
+            array = self.numpy()
+            edge = 3 if array.ndim <= 2 else 2 if array.ndim == 3 else 1
+            contents = np.array2string(array, separator=", ", prefix=f"{name}(", threshold=100, edgeitems=edge)
+        except Error:
+            contents = "<no value>"
+        contents = contents if len(contents) < 1800 else f"{contents[:1800]}..."
+        return f"{name}({contents}, shape={self.shape}, dtype={self.dtype}, device={self.device.short_name})"

@@ -1,0 +1,117 @@
+"""Nested tuples, lists, dicts, dataclasses and modules. None is a tree with no leaves, and dicts keep their order."""
+
+import builtins
+import dataclasses
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from typing import Any
+
+import optree
+
+from plait.array.containers import Container, Parameters
+from plait.array.tensor import Tensor
+from plait.base.errors import InvalidArgument
+
+Structure = optree.PyTreeSpec
+
+MAX_DEPTH = 100
+
+_NAMESPACE = "plait"
+_ordered = optree.dict_insertion_ordered(True, namespace=_NAMESPACE)
+_ordered.__enter__()  # for good, and for our namespace alone
+_seen: set[type] = set()
+optree.register_pytree_node(Parameters, lambda items: (items, None), lambda _, items: list(items), namespace=_NAMESPACE)  # type: ignore[arg-type]
+
+
+def flatten(tree: Any, is_leaf: Callable[[Any], bool] | None = None) -> tuple[list[Any], Structure]:
+    """The leaves, and a structure whose `unflatten(leaves)` builds such a tree again."""
+    try:
+        found, structure = optree.tree_flatten(tree, is_leaf, namespace=_NAMESPACE)
+        is_deep = structure.num_nodes - structure.num_leaves > MAX_DEPTH and _depth(structure) > MAX_DEPTH
+    except RecursionError:
+        is_deep = True
+    if is_deep:
+        raise InvalidArgument(f"a tree may be nested {MAX_DEPTH} deep, and may not hold itself")
+    new = set(builtins.map(type, found)) - _seen
+    return flatten(tree, is_leaf) if new and any(list(builtins.map(_register, new))) else (found, structure)
+
+
+def unflatten(structure: Structure, items: Iterable[Any]) -> Any:
+    """The tree of that structure with these leaves."""
+    return structure.unflatten(items)
+
+
+def leaves(tree: Any) -> list[Any]:
+    """The leaves, in order."""
+    return flatten(tree)[0]
+
+
+def matching_leaves(structure: Structure, tree: Any) -> list[Any]:
+    """What `tree` has at each leaf of `structure`."""
+    try:
+        return structure.flatten_up_to(tree)
+    except ValueError:
+        raise InvalidArgument(f"the trees differ in structure: {structure} and {flatten(tree)[1]}"[:1000]) from None
+
+
+def map(fn: Callable[..., Any], tree: Any, *others: Any) -> Any:
+    """A tree like the first, of `fn` applied to the leaves that the trees have at each place."""
+    found, structure = flatten(tree)
+    return structure.unflatten(builtins.map(fn, found, *[matching_leaves(structure, other) for other in others]))
+
+
+def is_container(node: Any) -> bool:
+    return isinstance(node, Container)
+
+
+def _depth(structure: Structure) -> int:
+    return max(builtins.map(len, structure.paths()), default=0)
+
+
+class _Fixed:
+    """The attributes that are not children. They are carried along, and do not make two structures differ."""
+
+    def __init__(self, children: tuple[str, ...], attributes: dict[str, Any]) -> None:
+        self.children, self.attributes = children, attributes
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Fixed) and self.children == other.children
+
+    def __hash__(self) -> int:
+        return hash(self.children)
+
+    def __repr__(self) -> str:
+        return repr(self.children)
+
+
+def _holds_tensors(node: Any) -> bool:
+    if isinstance(node, Tensor | Container):
+        return True
+    return not isinstance(node, int | float | str) and any(
+        isinstance(leaf, Tensor | Container) for leaf in flatten(node, is_container)[0]
+    )
+
+
+def _register(cls: type) -> bool:
+    """Teach optree a dataclass or container when one is first met, so that users need not. Says whether it was one."""
+
+    def split(node: Any) -> tuple[list[Any], _Fixed, tuple[str, ...]]:
+        attributes = dict(vars(node)) if hasattr(node, "__dict__") else {}
+        if isinstance(node, Container):
+            names = tuple(name for name, child in attributes.items() if _holds_tensors(child))
+        else:
+            names = tuple(field.name for field in dataclasses.fields(node))
+        return [getattr(node, name) for name in names], _Fixed(names, attributes | dict.fromkeys(names)), names
+
+    def join(fixed: Any, children: Iterable[Any]) -> Any:
+        node: Any = object.__new__(cls)
+        for name, child in (fixed.attributes | dict(zip(fixed.children, children, strict=True))).items():
+            object.__setattr__(node, name, child)
+        return node
+
+    is_node = issubclass(cls, Container) or dataclasses.is_dataclass(cls)
+    if is_node:
+        with suppress(ValueError):  # another thread, or the user, was first
+            optree.register_pytree_node(cls, split, join, namespace=_NAMESPACE)  # type: ignore[arg-type]
+    _seen.add(cls)
+    return is_node

@@ -1,0 +1,1 @@
+"""The CPU schedule: vectors, register tiles, row-tile fusion and threads."""

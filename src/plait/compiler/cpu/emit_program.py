@@ -1,0 +1,211 @@
+"""Emits a fused program as one native entry point.
+
+The entry point takes the pool, the host function, then the data of the inputs, the outputs, the symbols' sizes if
+there are any, and the arena if it is too large for the stack. It gives false if Python has an exception pending.
+"""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+from plait.base import dims, dtypes
+from plait.base.dims import Dim, Symbol
+from plait.compiler import memory
+from plait.compiler.cpu import emit_nest, gemm, transposer
+from plait.compiler.cpu.fuse import Kernel
+from plait.compiler.cpu.nests import Nest, Pack, Product, Transpose
+from plait.compiler.cpu.target import Target
+from plait.compiler.llvm.builder import Function, Int, Module
+from plait.compiler.llvm.expressions import Emitter, memory_type
+from plait.compiler.program import PASSED, Branch, Buffer, LibraryCall, Loop, Program, Raise, Step, all_steps
+
+POLL = -1
+"""What a loop passes to the host function now and then, so that Python can handle signals."""
+
+_STACK_BYTES = 1 << 14
+_POLL_CYCLES = 50_000_000
+
+
+@dataclass(frozen=True)
+class Emitted:
+    module: Module
+    imports: dict[str, int]
+    arena_bytes: Dim
+    """0 if the caller need not give one. If it does, its first byte becomes 1 when the program has finished."""
+    host_steps: list[Raise | LibraryCall]
+    """The host function gets a position here, and the address of that step's pointers and then the symbols' sizes."""
+
+
+def emit(program: Program, target: Target, threads: int) -> Emitted:
+    return _Writer(program, target, threads).write()
+
+
+def cycles_of(steps: list[Step]) -> int:
+    """The work that the steps are likely to be, if each loop among them made one trip."""
+    return sum(nest.cycles + 20 for step in all_steps(steps) if isinstance(step, Kernel) for nest in step.nests)
+
+
+def _plan_scratch(kernel: Kernel) -> tuple[memory.Arena, Dim]:
+    """One thread's memory for a kernel: the scratch buffers, and the size with a panel for products after them."""
+    alive = {b: span for b, span in memory.lifetimes(list(kernel.nests)).items() if b in kernel.scratch}
+    arena = memory.plan(alive, {b: _row_bytes(b, kernel) * dims.least(kernel.tile, kernel.rows) for b in alive})
+    products = [nest for nest in kernel.nests if isinstance(nest, Product) and nest.panels != "packed"]
+    return arena, arena.size + max((p.depth * p.width * p.stage.out.dtype.itemsize for p in products), default=0)
+
+
+def _row_bytes(buffer: Buffer, kernel: Kernel) -> Dim:
+    size = dims.exact_quotient(buffer.nbytes, kernel.rows)
+    assert size is not None, f"{buffer} is not cut into {kernel.rows} rows"
+    return size
+
+
+class _Writer:
+    def __init__(self, program: Program, target: Target, threads: int) -> None:
+        self.program, self.target, self.module = program, target, Module()
+        steps = list(all_steps(program.steps))
+        self.arguments = {buffer: 2 + n for n, buffer in enumerate(program.inputs + program.outputs)}
+        self.symbols = [*program.symbols, *[step.counter for step in steps if isinstance(step, Loop)]]
+        self.arena = memory.plan(memory.lifetimes(program.steps, self.arguments))
+        self.scratch = {step: _plan_scratch(step) for step in steps if isinstance(step, Kernel)}
+        self.size: Dim = 0
+        for kernel, (_, size) in self.scratch.items():
+            self.size = dims.greatest(self.size, size * (1 if kernel.chunks == 1 else threads))
+        self.size += memory.ALIGNMENT + self.arena.size
+        self.functions: dict[Hashable, str] = {}
+        self.imports: dict[str, int] = {}
+        self.host_steps: list[Raise | LibraryCall] = []
+
+    def write(self) -> Emitted:
+        program = self.program
+        f = self.module.function("entry", ["ptr %arguments"], "i1")
+        f.do(f"%frame = alloca [{2 + len(self.symbols)} x i64]")
+        extras = 2 + len(self.arguments)
+        on_stack = dims.surely_at_most(self.size, _STACK_BYTES) and not any(b.overwrites for b in program.outputs)
+        if on_stack:
+            arena = f.reserve(f"[{self.size} x i8]", memory.ALIGNMENT)
+        else:
+            arena = f.load("ptr", f.at("%arguments", extras + bool(program.symbols), "ptr"))
+        f.store("ptr", "%arguments", "%frame")
+        f.store("ptr", arena, f.at("%frame", 1, "ptr"))
+        for n, symbol in enumerate(program.symbols):
+            sizes = f.load("ptr", f.at("%arguments", extras, "ptr"))
+            f.store("i64", f.load("i64", f.at(sizes, n, "i64")), self._slot(f, symbol))
+        self._block(f, program.steps)
+        f.store("i8", 1, arena)
+        f.leave("i1 1")
+        return Emitted(self.module, self.imports, 0 if on_stack else self.size, self.host_steps)
+
+    def _slot(self, f: Function, symbol: Symbol) -> str:
+        return f.at("%frame", 2 + self.symbols.index(symbol), "i64")
+
+    def _emitter(self, f: Function) -> Emitter:
+        return Emitter(f, {}, {symbol: f.load("i64", self._slot(f, symbol)) for symbol in self.symbols})
+
+    def _in_arena(self, e: Emitter, offset: Dim) -> str:
+        return e.f.at(e.f.load("ptr", e.f.at("%frame", 1, "ptr")), e.index(memory.ALIGNMENT + offset))
+
+    def _address(self, e: Emitter, buffer: Buffer) -> str:
+        f = e.f
+        if buffer.home:
+            return f.at(self._address(e, buffer.home[0]), e.index(buffer.home[1]), memory_type(buffer.dtype))
+        if buffer in self.arguments:
+            return f.load("ptr", f.at(f.load("ptr", "%frame"), self.arguments[buffer], "ptr"))
+        return self._in_arena(e, self.arena.offsets[buffer])
+
+    def _block(self, f: Function, steps: list[Step]) -> None:
+        for step in steps:
+            e = self._emitter(f)
+            if isinstance(step, Kernel):
+                self._launch(e, step)
+            elif isinstance(step, Raise):
+                with f.when(f.compare("ne", f.load("i64", self._address(e, step.witness)), PASSED), unlikely=True):
+                    self._call_host(e, step)
+            elif isinstance(step, LibraryCall):
+                self._call_host(e, step)
+            elif isinstance(step, Branch):
+                flag = self._flag(e, step.flag)
+                for wanted, block in enumerate(step.blocks):
+                    with f.when(f.compare("eq", flag, wanted, "i1")):
+                        self._block(f, block)
+            else:
+                assert isinstance(step, Loop)
+                self._loop(f, step)
+
+    def _flag(self, e: Emitter, flag: Buffer | None) -> str:
+        assert flag is not None and flag.dtype is dtypes.bool_
+        return e.f.compare("ne", e.f.load("i8", self._address(e, flag)), 0, "i8")
+
+    def _loop(self, f: Function, loop: Loop) -> None:
+        slot = self._slot(f, loop.counter)
+        f.store("i64", 0, slot)
+        with f.repeat() as go_on_if:
+            e = self._emitter(f)
+            trip = e.index(loop.counter.dim)
+            go_on_if(self._flag(e, loop.flag) if loop.count is None else f.compare("slt", trip, e.index(loop.count)))
+            self._block(f, loop.blocks[0])
+            f.store("i64", f.add(trip, 1), slot)
+            is_unknown = self.program.symbols or any(isinstance(step, Loop) for step in all_steps(loop.blocks[0]))
+            trips = min(_POLL_CYCLES // (cycles_of(loop.blocks[0]) + 20), 64 if is_unknown else _POLL_CYCLES)
+            period = (1 << max(trips, 1).bit_length() - 1) - 1
+            with f.when(f.compare("eq", f.op(f"and i64 {trip}, {period}"), period), unlikely=True):
+                self._ask_host(f, POLL, "null")
+
+    def _call_host(self, e: Emitter, step: Raise | LibraryCall) -> None:
+        values: list[tuple[str, Int]] = [("ptr", self._address(e, buffer)) for buffer in step.reads + step.writes]
+        values += [("i64", e.index(symbol.dim)) for symbol in self.program.symbols]
+        table = e.f.reserve(f"[{len(values)} x i64]")
+        for n, (kind, value) in enumerate(values):
+            e.f.store(kind, value, e.f.at(table, n, "i64"))
+        self._ask_host(e.f, len(self.host_steps), table)
+        self.host_steps.append(step)
+
+    def _ask_host(self, f: Function, request: int, table: str) -> None:
+        host = f.load("ptr", f.at("%arguments", 1, "ptr"))
+        succeeded = f.call("i1", "call_host", ("ptr", host), ("i64", request), ("ptr", table))
+        with f.when(f.compare("eq", succeeded, 0, "i1"), unlikely=True):
+            f.leave("i1 0")
+
+    def _launch(self, e: Emitter, kernel: Kernel) -> None:
+        if kernel.chunks == 1:
+            return self._chunk(e, kernel, 0, 0)
+        name = f"kernel{len(self.module.functions)}"
+        body = self.module.function(name, ["ptr %frame", "i64 %chunk", "i64 %thread"], flags="internal")
+        self._chunk(self._emitter(body), kernel, "%chunk", "%thread")
+        pointers = [("ptr", value) for value in (e.f.load("ptr", "%arguments"), f"@{name}", "%frame")]
+        e.f.call("void", "parallel", *pointers, ("i64", e.index(kernel.chunks)))
+
+    def _chunk(self, e: Emitter, kernel: Kernel, chunk: Int, thread: Int) -> None:
+        f, (scratch, size) = e.f, self.scratch[kernel]
+        units, chunks = e.index(dims.ceil_divide(kernel.rows, kernel.grain)), e.index(kernel.chunks)
+        start, stop = (f.mul(f.div(f.mul(n, units), chunks), kernel.grain) for n in (chunk, f.add(chunk, 1)))
+        stop = f.least(stop, e.index(kernel.rows))
+        is_whole = kernel.chunks == 1 and dims.surely_at_most(kernel.rows, kernel.tile)
+        own = f.at(self._in_arena(e, self.arena.size), f.mul(thread, e.index(size)))
+        partials = {nest.stage.out for nest in kernel.nests if nest.crosses}
+        with f.loop(start, stop, kernel.tile) as low, e.scope({}):
+            high = f.least(f.add(low, kernel.tile), stop)
+
+            def address(buffer: Buffer) -> str:
+                if buffer in kernel.scratch:  # moved back, so that the tile's own rows land in the scratch
+                    shift = f.mul(low, e.index(_row_bytes(buffer, kernel)))
+                    return f.at(own, f.sub(e.index(scratch.offsets[buffer]), shift))
+                shift = f.mul(chunk, e.index(buffer.size)) if buffer in partials else 0
+                return f.at(self._address(e, buffer), shift, memory_type(buffer.dtype))
+
+            for nest in kernel.nests:
+                depth, steps = (0, 0) if is_whole else nest.cut(kernel.rows)
+                arguments: list[tuple[str, Int]] = [("ptr", address(b)) for b in emit_nest.buffers_of(nest)]
+                arguments += [("i64", e.index(symbol.dim)) for symbol in nest.stage.symbols]
+                arguments += [("i64", f.mul(row, e.index(steps))) for row in (low, high)]
+                arguments += [("i1", f.compare("ne", low, start)), ("ptr", f.at(own, e.index(scratch.size)))]
+                f.call("void", self._function(nest, depth), *arguments)
+
+    def _function(self, nest: Nest, depth: int) -> str:
+        key = emit_nest.code_key(nest, depth)
+        if key not in self.functions:
+            self.functions[key] = f"stage{len(self.functions)}"
+            emit_nest.emit(self.module, self.functions[key], nest, depth)
+            if isinstance(nest, Product | Pack):
+                self.imports |= gemm.routines(self.target, nest.stage.out.dtype)
+            elif isinstance(nest, Transpose):
+                self.imports |= transposer.routines(self.target, nest.stage.out.dtype.itemsize)
+        return self.functions[key]

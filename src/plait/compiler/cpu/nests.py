@@ -1,0 +1,130 @@
+"""A stage together with the way that the CPU runs it."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from plait.base import dims
+from plait.base.cache import cached_property
+from plait.base.dims import Dim, Var
+from plait.compiler.contraction import Contraction
+from plait.compiler.program import Buffer, Stage, Step, extent
+
+
+@dataclass(frozen=True, eq=False)
+class Nest(Step):
+    """The axes in `tiled`, taken as one range, can be cut into pieces that run on their own.
+
+    If they are axes of a reduction, each piece adds to a partial result, and the nest `crosses` tiles.
+    """
+
+    stage: Stage
+    tiled: tuple[Var, ...]
+    cycles: int
+    """An estimate of its time on one core."""
+
+    @property
+    def reads(self) -> list[Buffer]:
+        return self.stage.reads
+
+    @property
+    def writes(self) -> list[Buffer]:
+        return self.stage.writes
+
+    @property
+    def crosses(self) -> bool:
+        return bool(self.tiled) and self.tiled[0] in self.stage.over
+
+    @cached_property
+    def rows(self) -> Dim:
+        """The most pieces that it can be cut into."""
+        return self.rows_of(self.stage.out) if self.stage.update else extent(self.tiled)
+
+    def rows_of(self, buffer: Buffer) -> Dim:
+        """The most pieces for which the nth piece touches only the nth equal part of `buffer`."""
+        stage = self.stage
+        offsets = [load.position for load in stage.loads if load.attr[0] is buffer]
+        result = extent(self.tiled)
+        for offset in offsets + [stage.offset] * (buffer is stage.out):
+            result = dims.common_divisor(result, aligned_rows(offset, self.tiled, buffer.size))
+        return result
+
+    def cut(self, rows: Dim) -> tuple[int, Dim]:
+        """For a range of `rows` pieces: how many tiled axes they reach, and the steps along those that one takes."""
+        for depth in range(len(self.tiled) + 1):
+            if (steps := dims.exact_quotient(extent(self.tiled[:depth]), rows)) is not None:
+                return depth, steps
+        raise AssertionError(f"{rows} rows do not divide {self.tiled}")
+
+    def wishes(self, axis: Var) -> tuple[int, int]:
+        """The multiple, and the least number, of steps along `axis` that make an efficient tile."""
+        return 1, 1
+
+    def __str__(self) -> str:
+        return f"{type(self).__name__.lower():9} {self.stage}"
+
+
+@dataclass(frozen=True, eq=False)
+class Loops(Nest):
+    """Plain loops, with vectors along one axis or none."""
+
+    vector: Var | None
+    lanes: int
+    unroll: int
+
+    def wishes(self, axis: Var) -> tuple[int, int]:
+        multiple = self.lanes * self.unroll if axis is self.vector else 1
+        return multiple, 32 * multiple if self.crosses else multiple
+
+
+@dataclass(frozen=True, eq=False)
+class Transpose(Nest):
+    """A copy that is contiguous along `read` in its source and along `written` in its result."""
+
+    read: Var
+    written: Var
+
+    def wishes(self, axis: Var) -> tuple[int, int]:
+        return (16, 32) if axis in (self.read, self.written) else (1, 1)
+
+
+@dataclass(frozen=True, eq=False)
+class Pack(Nest):
+    """Copies a product's second operand into panels, once for all tiles. Its axes are the columns, then `k`."""
+
+    width: int
+
+    def wishes(self, axis: Var) -> tuple[int, int]:
+        return self.width, self.width
+
+
+@dataclass(frozen=True, eq=False)
+class Product(Nest):
+    """Register-tiled matrix products. The second operand is read in panels of `width` columns."""
+
+    parts: Contraction
+    height: int
+    width: int
+    depth: int
+    """How much of `k` one pass over a panel covers."""
+    panels: Literal["packed", "copied", "direct"]
+
+    def wishes(self, axis: Var) -> tuple[int, int]:
+        parts = self.parts
+        return {parts.m: (self.height, 16 * self.height), parts.n: (self.width, self.width), parts.k: (1, 128)}.get(
+            axis, (1, 1)
+        )
+
+
+def aligned_rows(offset: Dim, axes: tuple[Var, ...], size: Dim) -> Dim:
+    """The product of as many leading `axes` as walk through a buffer in equal blocks that do not overlap."""
+    rows: Dim = 1
+    for var in axes:
+        step = dims.stride(offset, var)
+        if step is None or step * var.extent != size:
+            break
+        offset, size = offset - step * var.dim, step
+        low, high = dims.bounds(offset)
+        if not (dims.surely_at_most(0, low) and dims.surely_at_most(high + 1, size)):
+            break
+        rows *= var.extent
+    return rows

@@ -1,0 +1,51 @@
+"""The passes from a graph to native code, in order."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+
+from plait.base.cache import cached_property
+from plait.base.dims import Shape
+from plait.compiler.cpu import emit_program, launcher, pool
+from plait.compiler.cpu.fuse import Kernel, fuse
+from plait.compiler.cpu.schedule import PARALLEL_CYCLES, Scheduler
+from plait.compiler.cpu.target import host
+from plait.compiler.llvm.jit import Library
+from plait.compiler.lower import lower
+from plait.compiler.program import Loop, all_steps
+from plait.compiler.simplify import simplify
+from plait.core.graph import Graph
+
+
+class Compiled:
+    """A graph at each stage of compilation. Machine code is made when `launch` is first read."""
+
+    def __init__(
+        self, graph: Graph, threads: pool.Pool, reusable: Mapping[int, int] = {}, strides: Mapping[int, Shape] = {}
+    ) -> None:
+        self.graph, self._target, self._pool, self._is_strided = simplify(graph), host(), threads, bool(strides)
+        lowered = lower(self.graph, reusable, strides)
+        steps = fuse(Scheduler(self._target).run(lowered.steps), set(lowered.outputs), self._target, threads.threads)
+        self.program = dataclasses.replace(lowered, steps=steps)
+        self.program.verify()
+        self.kernels = [step for step in all_steps(steps) if isinstance(step, Kernel)]
+        self.emitted = emit_program.emit(self.program, self._target, threads.threads)
+
+    @property
+    def code(self) -> str:
+        return self._target.source(self.emitted.module)
+
+    @cached_property
+    def library(self) -> Library:
+        imports = self.emitted.imports | pool.routines() | launcher.routines()
+        return self._target.link(self.emitted.module, ["entry"], imports)
+
+    @cached_property
+    def launch(self) -> Callable[..., bool]:
+        """It may be called only while `library` is alive."""
+        program = self.program
+        if any(kernel.chunks != 1 for kernel in self.kernels):
+            self._pool.start()
+        is_open_ended = bool(program.symbols) or any(isinstance(step, Loop) for step in all_steps(program.steps))
+        is_long = is_open_ended or emit_program.cycles_of(program.steps) > PARALLEL_CYCLES
+        checked = 0 if self._is_strided else len(program.inputs)
+        return launcher.launcher(self.library.addresses["entry"], self._pool.address, checked, is_long)

@@ -1,0 +1,176 @@
+"""The native thread pool.
+
+Each thread has a range of chunks in one atomic word. It takes from the front of its own and then steals from the
+back of the others'. The caller is thread 0; it waits for chunks, never for threads, so a worker that is asleep or
+descheduled costs nothing. A job's description is read only after a chunk of it is won, while it cannot change.
+"""
+
+import _thread
+import ctypes
+import os
+import threading
+from functools import cache
+
+import numpy as np
+
+from plait.compiler.cpu.target import host
+from plait.compiler.llvm.builder import Function, Int, Module
+
+# The pool's memory, in 64-bit words. What different threads write is kept 128 bytes apart.
+_THREADS, _BUSY, _KERNEL, _FRAME, _LEFT, _SLOTS, _SLOT_WORDS = 0, 16, 32, 33, 48, 64, 32
+_RANGE, _ASLEEP, _LOCK = 0, 16, 17
+
+_SPINS_BEFORE_YIELD = 256
+_SPINS_BEFORE_SLEEP = 16_384
+
+
+class Pool:
+    def __init__(self, threads: int) -> None:
+        self.threads = threads
+        self._words = np.zeros(_SLOTS + _SLOT_WORDS * threads, np.int64)
+        self._words[_THREADS] = 1
+        self.address = self._words.ctypes.data
+        self._starting = threading.Lock()
+        self._is_needed = False
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._words))  # the workers read it until the process ends
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._restart)
+
+    def start(self) -> None:
+        """Start the workers, when the first program that can use them is ready."""
+        with self._starting:
+            if not self._is_needed:
+                self._is_needed = True
+                self._start_workers()
+
+    def _start_workers(self) -> None:
+        serve = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(routines()["serve"])
+        new_lock = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThread_allocate_lock", ctypes.pythonapi))
+        for thread in range(1, self.threads):
+            self._words[_SLOTS + _SLOT_WORDS * thread + _LOCK] = new_lock()
+            _thread.start_new_thread(serve, (self.address, thread))
+        self._words[_THREADS] = self.threads
+
+    def _restart(self) -> None:
+        self._words[_THREADS + 1 :] = 0
+        self._starting = threading.Lock()
+        if self._is_needed:
+            self._start_workers()
+
+
+def python_symbols(*names: str) -> dict[str, int]:
+    return {name: ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value or 0 for name in names}
+
+
+@cache
+def routines() -> dict[str, int]:
+    """`parallel(pool, kernel, frame, chunks)`, and the workers' `serve(pool, thread)`."""
+    module = Module()
+    _write_work(module)
+    _write_parallel(module)
+    _write_serve(module)
+    imports = python_symbols("PyThread_acquire_lock", "PyThread_release_lock")
+    return host().link(module, ["parallel", "serve"], imports).keep_forever().addresses
+
+
+def _word(f: Function, index: int, thread: Int | None = None) -> str:
+    return f.at("%pool", index if thread is None else f.add(f.mul(thread, _SLOT_WORDS), _SLOTS + index), "i64")
+
+
+def _read(f: Function, pointer: str) -> str:
+    return f.op(f"load atomic i64, ptr {pointer} seq_cst, align 8")
+
+
+def _swap(f: Function, pointer: str, value: Int) -> str:
+    return f.op(f"atomicrmw xchg ptr {pointer}, i64 {value} seq_cst")
+
+
+def _bounds(f: Function, word: str) -> tuple[str, str]:
+    return f.op(f"and i64 {word}, {(1 << 32) - 1}"), f.op(f"lshr i64 {word}, 32")
+
+
+def _has_work(f: Function, thread: Int) -> str:
+    return f.compare("ult", *_bounds(f, _read(f, _word(f, _RANGE, thread))))
+
+
+def _relax(f: Function, spins: Int) -> None:
+    """Wait a moment. Now and then offer the core, in case the thread that we wait for needs it."""
+    if host().triple.startswith("x86"):
+        f.call("void", "llvm.x86.sse2.pause")
+    else:
+        f.call("void", "llvm.aarch64.hint", ("i32", 1))
+    with f.when(f.compare("eq", f.op(f"urem i64 {spins}, {_SPINS_BEFORE_YIELD}"), _SPINS_BEFORE_YIELD - 1)):
+        f.call("i32", "SwitchToThread" if os.name == "nt" else "sched_yield")
+
+
+def _write_work(module: Module) -> None:
+    f = module.function("work", ["ptr %pool", "i64 %thread"], flags="internal")
+    threads = f.load("i64", _word(f, _THREADS))
+    with f.loop(0, threads) as distance:
+        slot = _word(f, _RANGE, f.op(f"urem i64 {f.add('%thread', distance)}, {threads}"))
+        is_own = f.compare("eq", distance, 0)
+        with f.repeat() as go_on_if:
+            word = _read(f, slot)
+            front, back = _bounds(f, word)
+            go_on_if(f.compare("ult", front, back))
+            rest = f.add(word, f.select(is_own, 1, -(1 << 32)))
+            attempt = f.op(f"cmpxchg ptr {slot}, i64 {word}, i64 {rest} seq_cst seq_cst")
+            with f.when(f.op(f"extractvalue {{i64, i1}} {attempt}, 1")):
+                kernel, frame = f.load("ptr", _word(f, _KERNEL)), f.load("ptr", _word(f, _FRAME))
+                f.do(f"call void {kernel}(ptr {frame}, i64 {f.select(is_own, front, f.sub(back, 1))}, i64 %thread)")
+                f.op(f"atomicrmw sub ptr {_word(f, _LEFT)}, i64 1 seq_cst")
+
+
+def _write_parallel(module: Module) -> None:
+    f = module.function("parallel", ["ptr %pool", "ptr %kernel", "ptr %frame", "i64 %chunks"])
+    threads = f.least(f.load("i64", _word(f, _THREADS)), "%chunks")
+    is_alone = f.variable("i1", f.compare("sle", threads, 1))
+    with f.when(f.compare("sgt", threads, 1)):
+        is_alone.set(f.compare("ne", _swap(f, _word(f, _BUSY), 1), 0))
+    with f.when(is_alone.get()):
+        with f.loop(0, "%chunks") as chunk:
+            f.do(f"call void %kernel(ptr %frame, i64 {chunk}, i64 0)")
+        f.leave()
+    f.store("ptr", "%kernel", _word(f, _KERNEL))
+    f.store("ptr", "%frame", _word(f, _FRAME))
+    f.store("i64", "%chunks", _word(f, _LEFT))
+    with f.loop(0, threads) as countdown:
+        thread = f.sub(f.sub(threads, 1), countdown)
+        front, back = (f.div(f.mul(n, "%chunks"), threads) for n in (thread, f.add(thread, 1)))
+        _swap(f, _word(f, _RANGE, thread), f.add(front, f.mul(back, 1 << 32)))
+        asleep = _word(f, _ASLEEP, thread)
+        with f.when(f.compare("ne", _read(f, asleep), 0)), f.when(f.compare("ne", _swap(f, asleep, 0), 0)):
+            f.call("void", "PyThread_release_lock", ("ptr", f.load("ptr", _word(f, _LOCK, thread))))
+    f.call("void", "work", ("ptr", "%pool"), ("i64", 0))
+    spins = f.variable("i64", 0)
+    with f.repeat() as go_on_if:
+        go_on_if(f.compare("ne", _read(f, _word(f, _LEFT)), 0))
+        _relax(f, spins.get())
+        spins.set(f.add(spins.get(), 1))
+    f.do(f"store atomic i64 0, ptr {_word(f, _BUSY)} release, align 8")
+
+
+def _write_serve(module: Module) -> None:
+    f = module.function("serve", ["ptr %pool", "i64 %thread"])
+    asleep, lock = _word(f, _ASLEEP, "%thread"), f.load("ptr", _word(f, _LOCK, "%thread"))
+
+    def sleep() -> None:
+        f.call("i32", "PyThread_acquire_lock", ("ptr", lock), ("i32", 1))
+
+    sleep()  # the lock starts free; held, it blocks until a caller releases it
+    spins = f.variable("i64", _SPINS_BEFORE_SLEEP)
+    with f.repeat():
+        with f.when(_has_work(f, "%thread")):
+            f.call("void", "work", ("ptr", "%pool"), ("i64", "%thread"))
+            spins.set(0)
+        _relax(f, spins.get())
+        spins.set(f.add(spins.get(), 1))
+        with f.when(f.compare("sgt", spins.get(), _SPINS_BEFORE_SLEEP)):
+            # Whoever clears the flag decides: a caller that does so releases the lock, which must then be taken.
+            _swap(f, asleep, 1)
+            must_sleep = f.variable("i1", 1)
+            with f.when(_has_work(f, "%thread")):
+                must_sleep.set(f.compare("eq", _swap(f, asleep, 0), 0))
+            with f.when(must_sleep.get()):
+                sleep()
+            spins.set(0)

@@ -1,0 +1,146 @@
+"""From a graph to stages. A value stays a function of its index until something needs it in memory."""
+
+import itertools
+from collections.abc import Callable, Hashable, Mapping, Sequence
+
+from plait.base import dims, dtypes, expr
+from plait.base.dims import Dim, Shape, Symbol
+from plait.base.dtypes import DType
+from plait.base.expr import Expr
+from plait.base.loops import Check, Write, loop_over
+from plait.compiler import control, sharing
+from plait.compiler.order import overwrite_inputs
+from plait.compiler.program import PASSED, Buffer, LibraryCall, Program, Raise, Stage, Step
+from plait.core.graph import Graph, Node
+
+_MAX_DEPTH = 48  # of ops inlined into one another: bounds Python's recursion and the size of one loop
+
+
+class Lazy:
+    """A value as a function from an index to an expression."""
+
+    def __init__(self, shape: Shape, dtype: DType, element: Callable[[Shape], Expr], depth: int = 0) -> None:
+        self.shape, self.dtype, self.depth = shape, dtype, depth
+        self._element = element
+        self._known: dict[Shape, Expr] = {}
+
+    def __call__(self, index: Shape) -> Expr:
+        if index not in self._known:
+            self._known[index] = expr.constant(0, self.dtype) if 0 in self.shape else self._element(index)
+        return self._known[index]
+
+    @staticmethod
+    def loading(buffer: Buffer, shape: Shape, strides: Shape | None = None) -> "Lazy":
+        steps = dims.row_major(shape) if strides is None else strides
+        return Lazy(shape, buffer.dtype, lambda index: expr.load(buffer, dims.offset(index, steps)))
+
+
+def lower(graph: Graph, reusable: Mapping[int, int] = {}, strides: Mapping[int, Shape] = {}) -> Program:
+    """`reusable` maps outputs to the inputs that they may overwrite; `strides` describes inputs that have gaps."""
+    inputs = [Buffer(f"in{n}", value.spec.size, value.dtype) for n, value in enumerate(graph.inputs)]
+    sources = [Lazy.loading(inputs[n], value.shape, strides.get(n)) for n, value in enumerate(graph.inputs)]
+    block = Block(itertools.count())
+    outputs = [block.claim(result) for result in block.run(graph, sources)]
+    pairs = [(outputs[out], inputs[source]) for out, source in reusable.items() if source not in strides]
+    sizes = {atom for value in graph.inputs for size in value.shape for atom in dims.unknowns(size)}
+    symbols = sorted((atom for atom in sizes if isinstance(atom, Symbol)), key=repr)
+    program = Program(tuple(inputs), overwrite_inputs(block.steps, pairs), tuple(outputs), tuple(symbols))
+    program.verify()
+    return program
+
+
+class Block:
+    """Collects the steps of one graph, or of the body of a loop or branch."""
+
+    def __init__(self, numbers: "itertools.count[int]") -> None:
+        self.numbers = numbers
+        self.steps: list[Step] = []
+        self.line: str | None = None
+        self._unclaimed: set[Buffer] = set()
+        self._checked: set[Hashable] = set()
+
+    def inner(self) -> "Block":
+        return Block(self.numbers)
+
+    def new_buffer(self, size: Dim, dtype: DType) -> Buffer:
+        buffer = Buffer(f"b{next(self.numbers)}", size, dtype)
+        self._unclaimed.add(buffer)
+        return buffer
+
+    def run(self, graph: Graph, sources: Sequence[Lazy]) -> list[Lazy]:
+        shared, stored = sharing.find_shared(graph)
+        known = dict(zip(graph.inputs, sources, strict=True))
+        for node in graph.nodes:
+            self.line = node.line
+            results = self._lower(node, [known[value] for value in node.inputs])
+            for value, result in zip(node.outputs, results, strict=True):
+                wanted = value in stored or (
+                    value in shared and not sharing.is_cheap(result(loop_over(value.shape)[1]), value.spec.size)
+                )
+                if (wanted and not node.op.is_view) or result.depth > _MAX_DEPTH:
+                    result = Lazy.loading(self.store(result), result.shape)
+                known[value] = result
+        return [known[value] for value in graph.outputs]
+
+    def store(self, value: Lazy) -> Buffer:
+        """A buffer that holds the value in row-major order: a new one, unless it is there already."""
+        index = loop_over(value.shape)[1]
+        element = value(index)
+        if element.op == "load" and element.position == dims.offset(index, dims.row_major(value.shape)):
+            buffer: Buffer = element.attr[0]
+            if buffer.size == dims.product(value.shape):
+                return buffer
+        return self.copy(value)
+
+    def copy(self, value: Lazy) -> Buffer:
+        buffer = self.new_buffer(dims.product(value.shape), value.dtype)
+        axes, index = loop_over(value.shape)
+        self._write(buffer, value.shape, Write(axes, index, value(index)))
+        return buffer
+
+    def claim(self, value: Lazy, fresh: bool = False) -> Buffer:
+        """Like `store`, but the buffer is this block's own and is given out once, so the caller may say where it is."""
+        buffer = self.copy(value) if fresh else self.store(value)
+        if buffer not in self._unclaimed:
+            buffer = self.copy(value)
+        self._unclaimed.remove(buffer)
+        return buffer
+
+    def _write(self, buffer: Buffer, shape: Shape, write: Write) -> None:
+        if all(var.extent != 0 for var in write.axes):
+            offset = dims.offset(write.index, dims.row_major(shape))
+            combine = write.combine if write.over or write.update else None
+            self.steps.append(
+                Stage(buffer, offset, write.axes, write.value, combine, write.over, write.update, self.line)
+            )
+
+    def _lower(self, node: Node, sources: list[Lazy]) -> Sequence[Lazy]:
+        op, attrs = node.op, node.attrs
+        if op.name in control.LOWERINGS:
+            return control.LOWERINGS[op.name](self, node, sources)
+        for check in op.checks(*sources, **attrs) if op.checks else ():
+            self._check(node, check)
+        if element := op.element:
+            (out,), depth = node.outputs, 1 + max((source.depth for source in sources), default=0)
+            return [Lazy(out.shape, out.dtype, lambda index: element(index, *sources, **attrs), depth)]
+        if op.loops:
+            (out,), loops = node.outputs, op.loops(*sources, **attrs)
+            buffer = self.new_buffer(out.spec.size, loops.dtype)
+            for write in loops.writes:
+                self._write(buffer, out.shape, write)
+            raw, finish = Lazy.loading(buffer, out.shape), loops.finish
+            return [Lazy(out.shape, out.dtype, lambda index: finish(raw(index))) if finish else raw]
+        if op.checks:
+            return []
+        inputs = tuple(map(self.store, sources))
+        outputs = tuple(self.new_buffer(value.spec.size, value.dtype) for value in node.outputs)
+        self.steps.append(LibraryCall(node, inputs, outputs))
+        return [Lazy.loading(buffer, value.shape) for buffer, value in zip(outputs, node.outputs, strict=True)]
+
+    def _check(self, node: Node, check: Check) -> None:
+        if (check.axes, check.ok) not in self._checked:
+            self._checked.add((check.axes, check.ok))
+            failure = expr.select(check.witness.eq(PASSED), PASSED + 1, check.witness)
+            witness = self.new_buffer(1, dtypes.int64)
+            self._write(witness, (), Write((), (), expr.select(check.ok, PASSED, failure), "max", check.axes))
+            self.steps.append(Raise(witness, check, node))

@@ -1,0 +1,51 @@
+"""Decides which values are computed where they are used, and which are stored."""
+
+from collections.abc import Hashable
+
+from plait.base import dims, expr
+from plait.base.dims import Dim
+from plait.base.expr import Expr
+from plait.compiler.program import cost_of, span
+from plait.core.graph import Graph
+from plait.core.value import Value
+from plait.primitives.dot import dot
+
+_MANY = "many places"
+_MEMORY = "memory"
+_CHEAP = 6
+
+
+def find_shared(graph: Graph) -> tuple[set[Value], set[Value]]:
+    """The values that inlining would compute more than once, and those of them that must be in memory anyway."""
+    places: dict[Value, Hashable] = dict.fromkeys(graph.outputs, _MEMORY)
+
+    def use(value: Value, place: Hashable) -> None:
+        known = places.setdefault(value, place)
+        if known != place:
+            places[value] = _MEMORY if _MEMORY in (known, place) else _MANY
+
+    for node in reversed(graph.nodes):
+        op = node.op
+        place = places.get(node.outputs[0], node) if node.outputs else node
+        is_shared = place in (_MANY, _MEMORY)
+        if op.is_view and node.inputs:
+            grows = not dims.surely_at_most(node.outputs[0].spec.size, node.inputs[0].spec.size)
+            place = place if is_shared else _MANY if grows else (node, id(place))
+        elif op.is_elementwise:
+            place = node if is_shared else place
+        elif op is dot or not (op.element or op.loops or op.checks):
+            place = _MEMORY
+        else:
+            place = _MANY if op.element else node
+        for value in node.inputs:
+            use(value, place)
+    stored = {value for value, place in places.items() if place == _MEMORY}
+    return stored | {value for value, place in places.items() if place == _MANY}, stored
+
+
+def is_cheap(element: Expr, size: Dim) -> bool:
+    """Whether computing an element again costs about what loading it would."""
+    parts = list(expr.walk([element]))
+    streams = [part for part in parts if part.op == "load" and span(part) == size]
+    work = sum(cost_of(part) for part in parts if part.args)
+    return len(streams) <= 1 and work < _CHEAP and not any(expr.lookups(part.position) for part in parts)

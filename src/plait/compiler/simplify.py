@@ -1,0 +1,150 @@
+"""Graph rewrites that never change a bit of any result."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import numpy as np
+
+from plait.base import dims
+from plait.base.dims import Shape
+from plait.core.graph import Graph, Node
+from plait.core.op import Op
+from plait.core.value import Value
+from plait.primitives import arithmetic, creation, views
+from plait.primitives.dot import dot
+
+
+def simplify(graph: Graph) -> Graph:
+    """Fold constants and views, do elementwise work before a broadcast, and compute each live value once."""
+    rewriter = _Rewriter()
+    renames: dict[Value, Value] = {}
+    for node in remove_dead_code(graph).nodes:
+        rewriter.node = node
+        inputs = [renames.get(value, value) for value in node.inputs]
+        attrs = {key: _map_graphs(attr, simplify) for key, attr in node.attrs.items()}
+        renames.update(zip(node.outputs, rewriter.add(node.op, inputs, attrs), strict=True))
+    outputs = [renames.get(value, value) for value in graph.outputs]
+    return remove_dead_code(graph.replace(nodes=rewriter.seen.values(), outputs=outputs))
+
+
+def remove_dead_code(graph: Graph) -> Graph:
+    live, kept = set(graph.outputs), []
+    for node in reversed(graph.nodes):
+        if node.has_effect or not live.isdisjoint(node.outputs):
+            kept.append(node)
+            live.update(node.inputs)
+    return graph.replace(nodes=reversed(kept))
+
+
+def _map_graphs(attr: Any, change: Callable[[Graph], Graph]) -> Any:
+    if isinstance(attr, tuple):
+        return tuple(_map_graphs(item, change) for item in attr)
+    return change(attr) if isinstance(attr, Graph) else attr
+
+
+class _Rewriter:
+    """Builds the new nodes, trying every rule on each as it is added."""
+
+    node: Node  # the original that is being replaced
+
+    def __init__(self) -> None:
+        self.seen: dict[Hashable, Node] = {}
+        self.makers: dict[Value, Node] = {}
+
+    def add(self, op: Op, inputs: Sequence[Value], attrs: dict[str, Any]) -> tuple[Value, ...]:
+        for rule in _RULES:
+            if (simpler := rule(self, op, inputs, attrs)) is not None:
+                return (simpler,)
+        specs = op.unpacked(op.infer(*[value.spec for value in inputs], **attrs))
+        outputs = tuple(Value(spec.on(like.spec.device), like.handler) for spec, like in zip(specs, self.node.outputs))  # noqa: B905
+        node = Node(op, tuple(inputs), attrs, outputs, self.node.line)
+        is_repeatable = op.checks is not None or not node.has_effect  # a check that passed once passes again
+        node = self.seen.setdefault(node.key() if is_repeatable else node, node)
+        self.makers.update(dict.fromkeys(node.outputs, node))
+        return node.outputs
+
+    def apply(self, op: Op, *inputs: Value, **attrs: Any) -> Value:
+        return self.add(op, inputs, attrs)[0]
+
+    def made_by(self, value: Value, op: Op) -> Node | None:
+        node = self.makers.get(value)
+        return node if node is not None and node.op is op else None
+
+    def fill(self, value: Value) -> Any:
+        """The number that fills `value`, or None."""
+        node = self.made_by(value, creation.full)
+        return node.attrs["fill"] if node and isinstance(node.attrs["fill"], int | float | complex) else None
+
+
+def _fold_views(r: _Rewriter, op: Op, inputs: Sequence[Value], attrs: dict[str, Any]) -> Value | None:
+    if op is arithmetic.stop_gradient:
+        return inputs[0]
+    if not op.is_view or not inputs:
+        return None
+    (x,) = inputs
+    shape = op.infer(x.spec, **attrs).shape
+    if source := r.made_by(x, creation.full):
+        return r.apply(creation.full, **{**source.attrs, "shape": shape})
+    if op in (views.reshape, views.broadcast):
+        if shape == x.shape:
+            return x
+        if source := r.made_by(x, op):
+            return r.apply(op, source.inputs[0], shape=shape)
+    if op is views.transpose:
+        if attrs["axes"] == tuple(range(x.ndim)):
+            return x
+        if source := r.made_by(x, op):
+            return r.apply(op, source.inputs[0], axes=tuple(source.attrs["axes"][axis] for axis in attrs["axes"]))
+    return None
+
+
+def _fold_constants(r: _Rewriter, op: Op, inputs: Sequence[Value], attrs: dict[str, Any]) -> Value | None:
+    if not op.is_elementwise:
+        return None
+    fills = [r.fill(value) for value in inputs]
+    if None not in fills:
+        spec = op.infer(*[value.spec for value in inputs], **attrs)
+        with np.errstate(all="ignore"):
+            result = op.kernel(*map(creation.scalar_array, fills, [value.dtype for value in inputs]), **attrs)
+        return r.apply(creation.full, fill=np.asarray(result).item(), shape=spec.shape, dtype=spec.dtype)
+    if op in (arithmetic.scale, arithmetic.unscale) and inputs[0].dtype.kind == "float":
+        # With a tangent that is never zero, or a slope that keeps zeros as they are, nothing needs guarding.
+        tangent, slope = (1 if f is None else creation.scalar_array(f, inputs[0].dtype).item() for f in fills)
+        if (fills[0] is not None and tangent != 0) or (fills[1] is not None and 0 < slope < np.inf):
+            return r.apply(arithmetic.multiply if op is arithmetic.scale else arithmetic.divide, *inputs)
+    if op is arithmetic.multiply and 1 in fills and inputs[0].dtype.kind != "complex":
+        return inputs[1 - fills.index(1)]
+    return None
+
+
+def _work_before_broadcasts(r: _Rewriter, op: Op, inputs: Sequence[Value], attrs: dict[str, Any]) -> Value | None:
+    if not op.is_elementwise:
+        return None
+    shape = inputs[0].shape
+    sources = [r.made_by(value, views.broadcast) or r.made_by(value, creation.full) for value in inputs]
+    known = [source for source in sources if source is not None]
+    if len(known) < len(inputs):
+        return None
+    shapes = [source.inputs[0].shape[::-1] for source in known if source.inputs]
+    varying = [any(axis < len(each) and each[axis] != 1 for each in shapes) for axis in range(len(shape))][::-1]
+    small: Shape = tuple(size if flag else 1 for size, flag in zip(shape, varying, strict=True))
+    if small == shape or dims.product(shape) == 0:
+        return None
+    shrunk = [r.apply(source.op, *source.inputs, **{**source.attrs, "shape": small}) for source in known]
+    return r.apply(views.broadcast, r.apply(op, *shrunk, **attrs), shape=shape)
+
+
+def _swap_transposed_product(r: _Rewriter, op: Op, inputs: Sequence[Value], attrs: dict[str, Any]) -> Value | None:
+    """The transpose of a product whose first operand is transposed too, as in the gradient of `a @ b.mT`."""
+    if op is not views.transpose or not (product := r.made_by(inputs[0], dot)):
+        return None
+    rank = inputs[0].ndim
+    flip = (*range(rank - 2), rank - 1, rank - 2)
+    first = r.made_by(product.inputs[0], op)
+    if attrs["axes"][-1] != rank - 2 or first is None or first.attrs["axes"][-2] != rank - 1:
+        return None
+    swapped = r.apply(dot, *[r.apply(op, operand, axes=flip) for operand in product.inputs[::-1]])
+    return r.apply(op, swapped, axes=tuple(flip[axis] for axis in attrs["axes"]))
+
+
+_RULES = (_fold_views, _fold_constants, _work_before_broadcasts, _swap_transposed_product)

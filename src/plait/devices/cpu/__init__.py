@@ -1,0 +1,1 @@
+"""The CPU device: NumPy for small work, and our own compiler for the rest."""

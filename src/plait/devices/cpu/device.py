@@ -1,0 +1,130 @@
+"""A CPU whose payloads are NumPy arrays."""
+
+import dataclasses
+import sys
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from plait.base import dims, dtypes
+from plait.base.cache import Cache
+from plait.base.errors import Unimplemented
+from plait.base.ownership import ALONE, references
+from plait.core.context import LOCAL, STATISTICS, Context
+from plait.core.graph import Graph, Node, attr_key
+from plait.core.handler import Attrs, Device, Executable, Lowered, Values
+from plait.core.op import Op
+from plait.core.spec import Spec
+from plait.core.value import Value
+from plait.devices.cpu import buffers, reference
+
+LARGE_WORK = 1 << 16
+"""From this many additions' worth, an eager op is compiled."""
+
+
+class Cpu(Device):
+    def __init__(self, index: int) -> None:
+        super().__init__(dataclasses.replace(LOCAL, type="CPU", index=index))
+        self._single_ops: Cache[Hashable, Graph] = Cache(1024)
+
+    def from_numpy(self, array: np.ndarray) -> Value:
+        return Value(Spec(array.shape, dtypes.from_numpy(array.dtype), self), self, array)
+
+    def to_numpy(self, value: Value) -> np.ndarray:
+        return value.payload
+
+    def compact(self, value: Value) -> Value:
+        source = value.payload
+        if value.dtype is dtypes.string:
+            return value
+        array = buffers.allocate(source.shape, source.dtype, source.nbytes)
+        array[...] = source
+        return Value(value.spec, self, array)
+
+    def execute(self, op: Op, inputs: Sequence[Value], attrs: Attrs) -> Values:
+        given = [value.spec for value in inputs]
+        specs = [spec.on(self) for spec in op.unpacked(op.infer(*given, **attrs))]
+        if _work(op, given, specs, attrs) >= LARGE_WORK:
+            return self.call(self._graph_of(op, given, specs, attrs), inputs)
+        arrays = reference.run_kernel(op, [value.payload for value in inputs], attrs)
+        return tuple([Value(spec, self, array) for spec, array in zip(specs, arrays, strict=True)])
+
+    def _graph_of(self, op: Op, given: list[Spec], specs: list[Spec], attrs: Attrs) -> Graph:
+        key = op, *given, attr_key(tuple(attrs.items()))
+        if graph := self._single_ops.get(key):
+            return graph
+        inputs, outputs = (tuple(Value(spec, self) for spec in side) for side in (given, specs))
+        return self._single_ops.put(key, Graph(inputs, (Node(op, inputs, attrs, outputs),), outputs))
+
+    def overwrite(self, op: Op, inputs: Sequence[Value], attrs: Attrs) -> bool:
+        array = inputs[0].payload
+        if op.overwrite is None or references(array) != ALONE + 1 or not buffers.is_own(array):
+            return False
+        op.infer(*[value.spec for value in inputs], **attrs)
+        reference.quiet().run(op.overwrite, *[value.payload for value in inputs], **attrs)
+        return True
+
+    def call(self, graph: Graph, inputs: Sequence[Value]) -> Values:
+        if not graph.is_static and not can_compile(graph):
+            return super().call(graph, inputs)
+        results = self.prepare(graph)(*[value.payload for value in inputs])
+        arrays = (results,) if len(graph.outputs) == 1 else results
+        if not graph.is_static:
+            return tuple(map(self.from_numpy, arrays))
+        return tuple([Value(out.spec.on(self), self, array) for out, array in zip(graph.outputs, arrays, strict=True)])
+
+    def prepare(self, graph: Graph) -> Callable[..., Any]:
+        if self not in graph.derived:
+            if can_compile(graph) and (not graph.is_static or _is_large(graph)):
+                from plait.devices.cpu.native import Native  # loads LLVM
+
+                native = Native(self, graph, {}, takes_payloads=True)
+                graph.derived[self] = lambda *arrays: native.run(*arrays)
+            else:
+                graph.derived[self] = reference.straight_line(graph)
+        return graph.derived[self]
+
+    def compile(self, graph: Graph, reusable: Mapping[int, int]) -> Executable:
+        from plait.devices.cpu.native import Native
+
+        return (Native if can_compile(graph) else Executable)(self, graph, reusable)
+
+    def lower(self, graph: Graph, reusable: Mapping[int, int], target: str | None) -> Lowered:
+        from plait.devices.cpu.native import Native
+
+        if not can_compile(graph):
+            raise Unimplemented("a function on these dtypes runs through NumPy, and has no code to show")
+        compiled = Native(self, graph, reusable).compile()
+        return Lowered(compiled.graph, compiled.kernels, compiled.code)
+
+
+def discover(context: Context) -> list[Device]:
+    return [Cpu(0)]
+
+
+def can_compile(graph: Graph) -> bool:
+    values = [*graph.inputs, *[value for node in graph.nodes for value in node.outputs]]
+    inner = [each for node in graph.nodes for each in node.subgraphs]
+    return all(value.dtype.kind in dtypes.ORDERED for value in values) and all(map(can_compile, inner))
+
+
+def _work(op: Op, inputs: Sequence[Spec], outputs: Sequence[Spec], attrs: Attrs) -> int:
+    """The NumPy work that compiling the op would save."""
+    if op.is_view or not (op.element or op.loops or op.work):
+        return 0
+    return dims.estimate(op.work(*inputs, **attrs) if op.work else outputs[0].size)
+
+
+def _is_large(graph: Graph) -> bool:
+    nodes = [(n.op, [v.spec for v in n.inputs], [v.spec for v in n.outputs], n.attrs) for n in graph.nodes]
+    return sum(_work(*node) for node in nodes) >= LARGE_WORK
+
+
+def _libraries() -> list[Any]:
+    jit = sys.modules.get("plait.compiler.llvm.jit")
+    return [library for library in jit.loaded if not library.is_shared] if jit else []
+
+
+STATISTICS["kernels"] = lambda: len(_libraries())
+STATISTICS["bytes"] = lambda: sum(library.size for library in _libraries()) + buffers.spare_bytes()

@@ -1,0 +1,167 @@
+"""Calls compiled programs: allocates their results, and serves what they ask of Python."""
+
+import ctypes
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+
+from plait.base import dims
+from plait.base.cache import Cache
+from plait.base.codegen import Source, tuple_of
+from plait.base.dims import Symbol
+from plait.base.errors import Error, Internal
+from plait.base.ownership import ALONE, references
+from plait.compiler.cpu.emit_program import POLL
+from plait.compiler.cpu.pipeline import Compiled
+from plait.compiler.cpu.pool import Pool
+from plait.compiler.program import LibraryCall, Raise
+from plait.core.graph import Graph, bind_symbols, substitute_attr
+from plait.core.handler import Device, Executable
+from plait.core.spec import Spec
+from plait.devices.cpu import buffers
+from plait.devices.cpu.reference import run_kernel
+from plait.devices.cpu.threads import thread_count
+
+_MAX_NODES_TO_SPECIALISE = 64  # for a larger graph, copying an input that has gaps beats compiling again
+
+Strides = tuple[tuple[int, tuple[int, ...]], ...]
+
+
+@cache
+def pool() -> Pool:
+    return Pool(thread_count())
+
+
+class Native(Executable):
+    """A graph as machine code, made at the first call for each layout of the inputs."""
+
+    def __init__(self, device: Device, graph: Graph, reusable: Mapping[int, int], takes_payloads: bool = False) -> None:
+        super().__init__(device, graph, reusable)
+        self.takes_payloads = takes_payloads
+        """If so, `run` has the form that `Device.prepare` promises."""
+        self.computed = list(dict.fromkeys(value for value in graph.outputs if value not in set(graph.inputs)))
+        self.variants: Cache[Strides, Callable[..., Any]] = Cache(16)
+
+    def compile(self, strides: Strides = ()) -> Compiled:
+        graph = self.graph
+        reusable = {
+            self.computed.index(graph.outputs[out]): source
+            for out, source in self.reusable.items()
+            if graph.outputs[out] in self.computed and graph.inputs[source] not in graph.outputs
+        }
+        return Compiled(graph.replace(outputs=self.computed), pool(), reusable, dict(strides))
+
+    def run(self, *arguments: Any) -> Any:
+        """The general path. Once there is code for contiguous inputs, that takes this method's place."""
+        count = len(self.graph.inputs)
+        arrays = list(arguments[:count]) if self.takes_payloads else [value.payload for value in arguments[:count]]
+        strides, inputs = [], list(arguments)
+        for n, array in enumerate(arrays):
+            if array.flags.c_contiguous:
+                continue
+            if len(self.graph.nodes) <= _MAX_NODES_TO_SPECIALISE and all(
+                s % array.itemsize == 0 for s in array.strides
+            ):
+                strides.append((n, tuple(step // array.itemsize for step in array.strides)))
+            else:
+                copy = array.copy()
+                inputs[n] = copy if self.takes_payloads else self.device.from_numpy(copy)
+        array = arrays = None  # a reference from here would keep every input from being overwritten
+        key = tuple(strides)
+        variant = self.variants.get(key) or self.variants.put(key, self._caller(self.compile(key)))
+        if not key:
+            self.run = variant  # type: ignore[method-assign]
+        return variant(*inputs)
+
+    def _caller(self, compiled: Compiled) -> Callable[..., Any]:
+        graph, program, arena_bytes = self.graph, compiled.program, compiled.emitted.arena_bytes
+        source = Source(allocate=buffers.allocate, empty=np.empty, is_own=buffers.is_own, references=references)
+        source.names |= {"launch": compiled.launch, "library": compiled.library, "general": partial(Native.run, self)}
+        source.names["host"] = partial(_serve, compiled.emitted.host_steps, program.symbols)
+        arrays = [f"a{n}" for n in range(len(graph.inputs))]
+        parameters = list(arrays)
+        if not self.takes_payloads:
+            parameters = [*[f"v{n}" for n in range(len(arrays))], *[f"free{out}" for out in self.reusable]]
+            source.add(*[f"a{n} = v{n}.payload" for n in range(len(arrays))])
+        wanted = [value.spec for value in self.computed] + [Spec((arena_bytes,), np.uint8)] * (arena_bytes != 0)
+        if program.symbols:
+            source.names["layout"] = partial(
+                _layout, Cache(256), [v.spec for v in graph.inputs], program.symbols, wanted
+            )
+            source.add(f"sizes, wanted = layout({', '.join(f'{a}.shape' for a in arrays)})")
+        results = [f"r{n}" for n in range(len(wanted))]
+        for n, spec in enumerate(wanted):
+            if not spec.is_static:
+                new = f"allocate(*wanted[{n}])"
+            elif (nbytes := spec.size * spec.dtype.itemsize) < buffers.POOLED_BYTES:
+                new = f"empty({spec.shape}, {source.name(spec.dtype.dtype)})"
+            else:
+                new = f"allocate({spec.shape}, {source.name(spec.dtype.dtype)}, {nbytes})"
+            if n < len(program.outputs) and (old := program.outputs[n].overwrites):
+                position = program.inputs.index(old)
+                flag = next(out for out, each in self.reusable.items() if each == position)
+                new = f"a{position} if free{flag} and references(a{position}) == {ALONE + 1} and is_own(a{position}) else {new}"
+            source.add(f"r{n} = {new}")
+        names = dict(zip([*graph.inputs, *self.computed], arrays + results, strict=False))
+        outputs = [names[value] for value in graph.outputs]
+        returned = outputs[0] if self.takes_payloads and len(outputs) == 1 else tuple_of(outputs)
+        passed = [
+            *arrays,
+            *results[: len(self.computed)],
+            *["sizes"] * bool(program.symbols),
+            *results[len(self.computed) :],
+        ]
+        call = f"if launch(host, {', '.join(passed)}): return {returned}"
+        if any(buffer.overwrites for buffer in program.outputs):
+            # Python handles a signal only once the call is over, and by then the inputs may have been overwritten.
+            source.add(f"{results[-1]}[0] = 0", "try:", f"    {call}", "except BaseException as error:")
+            source.add(f"if {results[-1]}[0]: error.results = {returned}", "raise", indent=1)
+        else:
+            source.add(call)
+        source.add(" = ".join([*results, *arrays * (not self.takes_payloads), "_", "None"]))
+        source.add(f"return general({', '.join(parameters)})")
+        return source.build(parameters)
+
+
+def _layout(
+    known: Cache[Any, Any], inputs: list[Spec], symbols: Sequence[Symbol], wanted: list[Spec], *shapes: tuple[int, ...]
+) -> tuple[np.ndarray, list[tuple[Any, ...]]]:
+    """For inputs of these shapes: the symbols' sizes, and what to allocate."""
+    if found := known.get(shapes):
+        return found
+    sizes = bind_symbols(inputs, [spec.with_shape(shape) for spec, shape in zip(inputs, shapes, strict=True)])
+    specs = substitute_attr(tuple(wanted), sizes)
+    requests = [(spec.shape, spec.dtype.dtype, spec.size * spec.dtype.itemsize) for spec in specs]
+    return known.put(shapes, (np.array([sizes[symbol] for symbol in symbols], np.int64), requests))
+
+
+def _serve(steps: list[Raise | LibraryCall], symbols: Sequence[Symbol], request: int, table: int) -> None:
+    if request == POLL:
+        return
+    step = steps[request]
+    count = len(step.reads + step.writes)
+    words = (ctypes.c_int64 * (count + len(symbols))).from_address(table)[:]
+    sizes = dict(zip(symbols, words[count:], strict=True))
+    node = step.node
+    if isinstance(step, Raise):
+        witness = ctypes.c_int64.from_address(words[0]).value
+        raise node.blame(step.check.error(witness, *[dims.substitute(size, sizes) for size in step.check.sizes]))
+    specs = substitute_attr(tuple(value.spec for value in node.inputs + node.outputs), sizes)
+    arrays = [_view(address, spec) for address, spec in zip(words, specs, strict=False)]
+    try:
+        results = run_kernel(node.op, arrays[: len(node.inputs)], substitute_attr(node.attrs, sizes))
+        for place, result in zip(arrays[len(node.inputs) :], results, strict=True):
+            if (result.shape, result.dtype) != (place.shape, place.dtype):
+                raise Internal(
+                    f"its kernel gave {result.dtype}{list(result.shape)}, not {place.dtype}{list(place.shape)}"
+                )
+            place[...] = result
+    except Error as error:
+        raise node.blame(error) from None
+
+
+def _view(address: int, spec: Spec) -> np.ndarray:
+    memory = (ctypes.c_char * int(spec.size * spec.dtype.itemsize)).from_address(address)
+    return np.frombuffer(memory, spec.dtype.dtype).reshape(spec.shape)  # type: ignore[arg-type]

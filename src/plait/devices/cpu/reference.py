@@ -1,0 +1,89 @@
+"""Runs graphs through the ops' NumPy kernels, for work too small to be worth compiling."""
+
+import contextvars
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from plait.base.codegen import Source, tuple_of
+from plait.base.errors import Error, ResourceExhausted
+from plait.compiler.simplify import simplify
+from plait.core.graph import Graph, Node
+from plait.core.value import Value
+from plait.primitives import creation, views
+from plait.primitives.families import Elementwise
+
+_QUIET = contextvars.Context()
+_QUIET.run(np.seterr, all="ignore")
+quiet = _QUIET.copy
+"""`quiet().run(f, ...)` calls with NumPy's float warnings off, at a tenth of what `np.errstate` costs."""
+
+
+def run_kernel(node_op: Any, arrays: list[np.ndarray], attrs: Any) -> tuple[np.ndarray, ...]:
+    try:
+        results = quiet().run(node_op.kernel, *arrays, **attrs)
+    except MemoryError as error:
+        raise ResourceExhausted(str(error)) from None
+    return tuple(map(as_array, node_op.unpacked(results)))
+
+
+def as_array(result: Any) -> np.ndarray:
+    """NumPy gives a scalar, or for strings a bare object, where it would have no axes."""
+    return np.array(result, object) if isinstance(result, bytes) else np.asarray(result)
+
+
+def straight_line(graph: Graph) -> Callable[..., Any]:
+    """A function from arrays to the graph's one output, or to a tuple of its outputs."""
+    graph = simplify(graph)
+    source = Source(quiet=quiet, as_array=as_array, Error=Error)
+    names = {value: f"x{n}" for n, value in enumerate(graph.inputs)}
+    parameters = list(names.values())
+    unspread: dict[Value, tuple[str, Any]] = {}  # for a broadcast, the smaller array and its shape
+    pending: dict[Value, str] = {}
+
+    def name(value: Value) -> str:
+        if value in pending:  # a broadcast is made only for a kernel that cannot do it by itself
+            source.add(pending.pop(value))
+        return names[value]
+
+    def operands(node: Node) -> list[str]:
+        if isinstance(node.op, Elementwise):
+            small = [unspread.get(value, (names[value], value.shape)) for value in node.inputs]
+            if np.broadcast_shapes(*[shape for _, shape in small]) == node.outputs[0].shape:
+                return [text for text, _ in small]
+        return list(map(name, node.inputs))
+
+    for node in graph.nodes:
+        op, results = node.op, [names.setdefault(value, f"x{len(names)}") for value in node.outputs]
+        if op is creation.full:
+            names[node.outputs[0]] = source.name(op.kernel(**node.attrs))
+            unspread[node.outputs[0]] = source.name(creation.scalar_array(node.attrs["fill"], node.attrs["dtype"])), ()
+            continue
+        kernel = op.kernel_for(node.inputs[-1].dtype) if isinstance(op, Elementwise) else op.kernel
+        if op.has_effect and node.line:
+            kernel = partial(_blaming, node)
+        arguments = [*operands(node), *[f"{key}={source.name(attr)}" for key, attr in node.attrs.items()]]
+        call = (
+            f"{source.name(kernel)}({', '.join(arguments)})"
+            if op.is_view
+            else f"quiet().run({', '.join([source.name(kernel), *arguments])})"
+        )
+        statement = f"{tuple_of(results) if op.many_results else results[0]} = {call}"
+        if op is views.broadcast:
+            pending[node.outputs[0]], unspread[node.outputs[0]] = statement, (arguments[0], node.inputs[0].shape)
+        else:
+            source.add(
+                statement, *[f"{names[value]} = as_array({names[value]})" for value in node.outputs if not value.shape]
+            )
+    outputs = list(map(name, graph.outputs))
+    source.add(f"return {outputs[0] if len(outputs) == 1 else tuple_of(outputs)}")
+    return source.build(parameters)
+
+
+def _blaming(node: Node, *arrays: np.ndarray, **attrs: Any) -> Any:
+    try:
+        return node.op.kernel(*arrays, **attrs)
+    except Error as error:
+        raise node.blame(error) from None

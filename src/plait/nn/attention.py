@@ -1,0 +1,42 @@
+"""Scaled dot-product attention."""
+
+import math
+
+import plait as pt
+from plait.array.composite import composite
+from plait.array.creation import positions
+from plait.array.statistics import in_full_precision
+from plait.array.tensor import Tensor
+from plait.base.errors import InvalidArgument
+
+
+@composite(3)
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, /, causal: bool = False, mask: Tensor | None = None, scale: float | None = None
+) -> Tensor:
+    """`softmax(q @ k.mT * scale) @ v`, for tensors of shape (batch, heads, time, width).
+
+    With `causal`, the last query sees every key and each earlier one a key fewer. A bool `mask` is true where a
+    query may see a key; a float one is added to the scores. A query that sees no key gives zeros. The default
+    `scale` is one over the square root of the width.
+    """
+    if min(q.ndim, k.ndim, v.ndim) < 2 or q.shape[-1] != k.shape[-1] or k.shape[-2] != v.shape[-2]:
+        raise InvalidArgument("queries and keys must have one width, and keys and values one length")
+    scores, dtype = in_full_precision(q @ k.mT)
+    scores = scores * (1 / math.sqrt(q.shape[-1] or 1) if scale is None else scale)
+    if mask is not None:
+        mask = pt.asarray(mask)
+        if mask.dtype.kind not in ("bool", "float"):
+            raise InvalidArgument(f"a mask must be bool or float, not {mask.dtype}")
+        scores = pt.where(mask, scores, -math.inf) if mask.dtype is pt.bool else scores + mask
+    queries, keys = scores.shape[-2:]
+    if causal:
+        query, key = (pt.astype(positions((queries, keys), axis, q), pt.int32) for axis in (0, 1))
+        scores = pt.where(key <= query + (keys - queries), scores, -math.inf)
+    top = pt.stop_gradient(pt.max(scores, -1, keepdims=True)) if keys != 0 else pt.sum(scores, -1, keepdims=True)
+    weights = pt.exp(scores - pt.where(top == -math.inf, 0, top))
+    total = pt.sum(weights, -1, keepdims=True)
+    factor = pt.where(total == 0, 0, 1 / total)
+    if dtype.is_half:  # the unscaled sum of values could overflow
+        return pt.astype(weights * factor, dtype) @ v
+    return (weights @ v) * factor
