@@ -102,7 +102,7 @@ def workload(suite: str, large: bool = True) -> Callable[[Callable[[Draw], Case]
 
 def map_arrays(convert: Callable[[np.ndarray], Any], tree: Any) -> Any:
     if isinstance(tree, dict):
-        return {key: map_arrays(convert, value) for key, value in tree.items()}
+        return {key: map_arrays(convert, tree[key]) for key in sorted(tree)}  # one order, whoever made the dict
     if isinstance(tree, list | tuple):
         return type(tree)(map_arrays(convert, value) for value in tree)
     return convert(tree)
