@@ -1,5 +1,6 @@
 """From a graph to stages. A value stays a function of its index until something needs it in memory."""
 
+import dataclasses
 import itertools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 
@@ -12,6 +13,8 @@ from plait.compiler import control, sharing
 from plait.compiler.order import overwrite_inputs
 from plait.compiler.program import PASSED, Buffer, LibraryCall, Program, Raise, Stage, Step
 from plait.core.graph import Graph, Node
+from plait.core.value import Value
+from plait.primitives.views import inverse_order
 
 _MAX_DEPTH = 48  # of ops inlined into one another: bounds Python's recursion and the size of one loop
 
@@ -69,10 +72,11 @@ class Block:
 
     def run(self, graph: Graph, sources: Sequence[Lazy]) -> list[Lazy]:
         shared, stored = sharing.find_shared(graph)
+        layouts = sharing.find_layouts(graph)
         known = dict(zip(graph.inputs, sources, strict=True))
         for node in graph.nodes:
             self.line = node.line
-            results = self._lower(node, [known[value] for value in node.inputs])
+            results = self._lower(node, [known[value] for value in node.inputs], layouts)
             for value, result in zip(node.outputs, results, strict=True):
                 wanted = value in stored or (
                     value in shared and not sharing.is_cheap(result(loop_over(value.shape)[1]), value.spec.size)
@@ -95,7 +99,7 @@ class Block:
     def copy(self, value: Lazy) -> Buffer:
         buffer = self.new_buffer(dims.product(value.shape), value.dtype)
         axes, index = loop_over(value.shape)
-        self._write(buffer, value.shape, Write(axes, index, value(index)))
+        self._write(buffer, dims.row_major(value.shape), Write(axes, index, value(index)))
         return buffer
 
     def claim(self, value: Lazy, fresh: bool = False) -> Buffer:
@@ -106,15 +110,15 @@ class Block:
         self._unclaimed.remove(buffer)
         return buffer
 
-    def _write(self, buffer: Buffer, shape: Shape, write: Write) -> None:
+    def _write(self, buffer: Buffer, strides: Shape, write: Write) -> None:
         if all(var.extent != 0 for var in write.axes):
-            offset = dims.offset(write.index, dims.row_major(shape))
+            offset = dims.offset(write.index, strides)
             combine = write.combine if write.over or write.update else None
             self.steps.append(
                 Stage(buffer, offset, write.axes, write.value, combine, write.over, write.update, self.line)
             )
 
-    def _lower(self, node: Node, sources: list[Lazy]) -> Sequence[Lazy]:
+    def _lower(self, node: Node, sources: list[Lazy], layouts: Mapping[Value, tuple[int, ...]]) -> Sequence[Lazy]:
         op, attrs = node.op, node.attrs
         if op.name in control.LOWERINGS:
             return control.LOWERINGS[op.name](self, node, sources)
@@ -126,9 +130,13 @@ class Block:
         if op.loops:
             (out,), loops = node.outputs, op.loops(*sources, **attrs)
             buffer = self.new_buffer(out.spec.size, loops.dtype)
+            is_assembled = not any(write.over or write.update for write in loops.writes)
+            order = layouts.get(out, range(out.ndim)) if is_assembled else range(out.ndim)
+            steps = dims.row_major(tuple(out.shape[axis] for axis in order))
+            strides = tuple(steps[place] for place in inverse_order(order))
             for write in loops.writes:
-                self._write(buffer, out.shape, write)
-            raw, finish = Lazy.loading(buffer, out.shape), loops.finish
+                self._write(buffer, strides, _in_order(write, order) if is_assembled else write)
+            raw, finish = Lazy.loading(buffer, out.shape, strides), loops.finish
             return [Lazy(out.shape, out.dtype, lambda index: finish(raw(index))) if finish else raw]
         if op.checks:
             return []
@@ -144,3 +152,9 @@ class Block:
             witness = self.new_buffer(1, dtypes.int64)
             self._write(witness, (), Write((), (), expr.select(check.ok, PASSED, failure), "max", check.axes))
             self.steps.append(Raise(witness, check, node))
+
+
+def _in_order(write: Write, order: Sequence[int]) -> Write:
+    """The write with its loops nested as the result's axes are laid out."""
+    axes = [var for axis in order for var in write.axes if var in dims.unknowns(write.index[axis])]
+    return dataclasses.replace(write, axes=tuple(axes))

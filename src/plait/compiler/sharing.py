@@ -9,6 +9,7 @@ from plait.compiler.program import cost_of, span
 from plait.core.graph import Graph
 from plait.core.value import Value
 from plait.primitives.dot import dot
+from plait.primitives.views import transpose
 
 _MANY = "many places"
 _MEMORY = "memory"
@@ -41,6 +42,21 @@ def find_shared(graph: Graph) -> tuple[set[Value], set[Value]]:
             use(value, place)
     stored = {value for value, place in places.items() if place == _MEMORY}
     return stored | {value for value, place in places.items() if place == _MANY}, stored
+
+
+def find_layouts(graph: Graph) -> dict[Value, tuple[int, ...]]:
+    """For a value that ends up transposed, the order of its axes there, if the innermost one stays innermost."""
+    orders: dict[Value, tuple[int, ...]] = {}
+    for node in reversed(graph.nodes):
+        order = orders.get(node.outputs[0]) if node.outputs else None
+        if node.op is transpose:
+            order = tuple(node.attrs["axes"][axis] for axis in order or range(node.inputs[0].ndim))
+        elif not node.op.is_elementwise:
+            order = None
+        for value in node.inputs:
+            wanted = order if order and order[-1] == value.ndim - 1 else ()
+            orders[value] = wanted if orders.get(value, wanted) == wanted else ()
+    return {value: order for value, order in orders.items() if order}
 
 
 def is_cheap(element: Expr, size: Dim) -> bool:

@@ -16,15 +16,16 @@ _MAX_SPARE_BYTES = 1 << 31
 _spare: Cache[int, deque[np.ndarray]] = Cache(1024)
 
 
-class Block(np.ndarray):
-    """The base of one result. NumPy does not look through a subclass, so views of the result keep the result alive."""
+class _Memory(np.ndarray):
+    """NumPy makes a view's base the array's own base only if that is a plain array, and this one is not."""
 
-    __slots__ = ("memory",)
-    memory: np.ndarray
+
+class Block(np.ndarray):
+    """The loan of some memory to one result. Views of the result keep the result alive, and it keeps this alive."""
 
     def __del__(self, spare: Any = _spare, deque: Any = deque) -> None:  # globals may be gone at exit
         size = self.nbytes
-        (spare[size] if size in spare else spare.put(size, deque())).append(self.memory)
+        (spare[size] if size in spare else spare.put(size, deque())).append(self.base)
         if size > 1 << 26 and _trim is not None:
             _trim(_MAX_SPARE_BYTES)
 
@@ -38,15 +39,13 @@ def allocate(shape: Any, dtype: Any, nbytes: int) -> np.ndarray:
         memory = _spare[size].pop()
     except (KeyError, IndexError):
         memory = _fresh(size)
-    block = memory.view(Block)
-    block.memory = memory
-    return np.ndarray(shape, dtype, block)
+    return np.ndarray(shape, dtype, memory.view(Block))
 
 
 def _fresh(size: int) -> np.ndarray:
     _trim(max(_SLACK_BYTES, spare_bytes() - size))  # so the pool stays near the most that was ever in use at once
     try:
-        memory = np.empty(size + 64, np.uint8)
+        memory = _Memory(size + 64, np.uint8)
     except MemoryError:
         _trim(0)
         raise ResourceExhausted(f"there is no memory for {size:,} bytes") from None
