@@ -154,5 +154,14 @@ from plait.transforms.autodiff import grad as grad
 from plait.transforms.autodiff import value_and_grad as value_and_grad
 from plait.transforms.autodiff import vjp as vjp
 from plait.transforms.function import function as function
+from plait import debug as debug, testing as testing
+from plait.debug.profiling import profile as profile
+from plait.formats import checkpoint as checkpoint
+from plait.transforms.batching import vmap as vmap
+from plait.transforms.callbacks import callback as callback
+from plait.transforms.control import cond as cond, scan as scan, while_loop as while_loop
+from plait.transforms.custom import custom_vjp as custom_vjp
+from plait.transforms.forward import jvp as jvp
+from plait.transforms.function.cache import RetraceWarning as RetraceWarning
 
 __version__: str
