@@ -122,7 +122,9 @@ def asarray(obj: Any, /, *, dtype: Any = None, device: Any = None, copy: bool | 
         items = [item if isinstance(item, SCALARS) else asarray(item, dtype=dtype) for item in obj]
         return asarray(stack(operands(*items)), dtype=dtype, device=device)
     try:
-        return Tensor((place or context.default_device()).from_numpy(_host_array(obj, wanted, copy)))
+        place = place or context.default_device()
+        value = place.from_numpy(_host_array(obj, wanted, copy))
+        return Tensor(value if copy is False else place.compact(value))
     except (ValueError, TypeError, OverflowError) as error:
         raise InvalidArgument(str(error)).at(f"asarray({type(obj).__name__})") from None
 
@@ -168,7 +170,7 @@ def _host_array(obj: Any, wanted: DType | None, copy: bool | None) -> np.ndarray
             raise InvalidArgument(f"going from {array.dtype} to {wanted} needs a copy, but copy is False")
         return array.view()
     with np.errstate(all="ignore"):
-        native = np.array(array, own.dtype, order="C", copy=True if wanted is own else None)
+        native = np.asarray(array, own.dtype)
         return native if wanted is own else np.asarray(casts.cast_array(native, wanted))
 
 

@@ -8,7 +8,7 @@ from plait.base import dims, dtypes, expr
 from plait.base.dims import Dim, Shape, Symbol
 from plait.base.dtypes import DType
 from plait.base.expr import Expr
-from plait.base.loops import Check, Write, loop_over
+from plait.base.loops import Check, Loops, Write, loop_over
 from plait.compiler import control, sharing
 from plait.compiler.order import overwrite_inputs
 from plait.compiler.program import PASSED, Buffer, LibraryCall, Program, Raise, Stage, Step
@@ -72,17 +72,19 @@ class Block:
 
     def run(self, graph: Graph, sources: Sequence[Lazy]) -> list[Lazy]:
         shared, stored = sharing.find_shared(graph)
-        layouts = sharing.find_layouts(graph)
+        layouts, spent = sharing.find_layouts(graph), sharing.find_spent(graph)
         known = dict(zip(graph.inputs, sources, strict=True))
         for node in graph.nodes:
             self.line = node.line
-            results = self._lower(node, [known[value] for value in node.inputs], layouts)
+            order = layouts.get(node.outputs[0]) if node.outputs else None
+            results = self._lower(node, [known[value] for value in node.inputs], order, node in spent)
             for value, result in zip(node.outputs, results, strict=True):
-                wanted = value in stored or (
-                    value in shared and not sharing.is_cheap(result(loop_over(value.shape)[1]), value.spec.size)
-                )
-                if (wanted and not node.op.is_view) or result.depth > _MAX_DEPTH:
-                    result = Lazy.loading(self.store(result), result.shape)
+                if (value in shared and not node.op.is_view) or result.depth > _MAX_DEPTH:
+                    axes, index = loop_over(value.shape)
+                    element = result(index)
+                    is_needed = value in stored or not sharing.is_cheap(element, value.spec.size)
+                    if result.depth > _MAX_DEPTH or (is_needed and (node.op.element or element.op != "load")):
+                        result = self._fill(value.shape, Loops(value.dtype, [Write(axes, index, element)]), order)
                 known[value] = result
         return [known[value] for value in graph.outputs]
 
@@ -97,8 +99,8 @@ class Block:
         return self.copy(value)
 
     def copy(self, value: Lazy) -> Buffer:
-        buffer = self.new_buffer(dims.product(value.shape), value.dtype)
         axes, index = loop_over(value.shape)
+        buffer = self.new_buffer(dims.product(value.shape), value.dtype)
         self._write(buffer, dims.row_major(value.shape), Write(axes, index, value(index)))
         return buffer
 
@@ -118,7 +120,25 @@ class Block:
                 Stage(buffer, offset, write.axes, write.value, combine, write.over, write.update, self.line)
             )
 
-    def _lower(self, node: Node, sources: list[Lazy], layouts: Mapping[Value, tuple[int, ...]]) -> Sequence[Lazy]:
+    def _fill(self, shape: Shape, loops: Loops, order: Sequence[int] | None, may_take_over: bool = False) -> Lazy:
+        """A buffer filled by the loops, with its axes in `order`. It may be the one that they begin by copying."""
+        writes = loops.writes
+        if order is None or any(write.over or write.update for write in writes):
+            order = range(len(shape))
+        else:
+            writes = [_in_order(write, order) for write in writes]
+        steps = dims.row_major(tuple(shape[axis] for axis in order))
+        strides = tuple(steps[place] for place in inverse_order(order))
+        first = writes[0].value if may_take_over and writes[0].index == loop_over(shape)[1] else None
+        if first is not None and first.op == "load" and first.position == dims.offset(writes[0].index, strides):
+            buffer, writes = first.attr[0], writes[1:]
+        else:
+            buffer = self.new_buffer(dims.product(shape), loops.dtype)
+        for write in writes:
+            self._write(buffer, strides, write)
+        return Lazy.loading(buffer, shape, strides)
+
+    def _lower(self, node: Node, sources: list[Lazy], order: Sequence[int] | None, is_spent: bool) -> Sequence[Lazy]:
         op, attrs = node.op, node.attrs
         if op.name in control.LOWERINGS:
             return control.LOWERINGS[op.name](self, node, sources)
@@ -129,14 +149,7 @@ class Block:
             return [Lazy(out.shape, out.dtype, lambda index: element(index, *sources, **attrs), depth)]
         if op.loops:
             (out,), loops = node.outputs, op.loops(*sources, **attrs)
-            buffer = self.new_buffer(out.spec.size, loops.dtype)
-            is_assembled = not any(write.over or write.update for write in loops.writes)
-            order = layouts.get(out, range(out.ndim)) if is_assembled else range(out.ndim)
-            steps = dims.row_major(tuple(out.shape[axis] for axis in order))
-            strides = tuple(steps[place] for place in inverse_order(order))
-            for write in loops.writes:
-                self._write(buffer, strides, _in_order(write, order) if is_assembled else write)
-            raw, finish = Lazy.loading(buffer, out.shape, strides), loops.finish
+            raw, finish = self._fill(out.shape, loops, order, is_spent), loops.finish
             return [Lazy(out.shape, out.dtype, lambda index: finish(raw(index))) if finish else raw]
         if op.checks:
             return []

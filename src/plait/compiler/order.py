@@ -66,7 +66,7 @@ def overwrite_inputs(steps: list[Step], pairs: Sequence[tuple[Buffer, Buffer]]) 
     for new, old in pairs:
         writers = [step for step in users[new] if new in step.writes]
         blockers = [step for step in users[old] if step not in writers] + last_effect
-        safe = writers and all(_can_overwrite(step, old) for step in writers)
+        safe = writers and _can_overwrite(writers, old)
         if safe and _reachable(writers[0], after).isdisjoint(blockers):
             new.overwrites = old
             before[writers[0]] += blockers
@@ -75,12 +75,17 @@ def overwrite_inputs(steps: list[Step], pairs: Sequence[tuple[Buffer, Buffer]]) 
     return in_order(before)
 
 
-def _can_overwrite(step: Step, old: Buffer) -> bool:
-    """Whether the step reads each element of `old` only just before it writes that same element."""
-    if not isinstance(step, Stage):
-        return False
-    offsets = {load.position for load in step.loads if load.attr[0] is old}
-    return not offsets or (offsets == {step.offset} and not step.over and not step.update)
+def _can_overwrite(writers: list[Step], old: Buffer) -> bool:
+    """Whether each element of `old` is read only just before that same element is first changed."""
+    is_untouched = True
+    for step in writers:
+        if not isinstance(step, Stage):
+            return False
+        offsets = {load.position for load in step.loads if load.attr[0] is old}
+        if offsets and not (is_untouched and offsets == {step.offset} and not step.over and not step.update):
+            return False
+        is_untouched = is_untouched and bool(offsets) and step.is_identity
+    return True
 
 
 def _reachable(start: Step, after: Mapping[Step, list[Step]]) -> set[Step]:

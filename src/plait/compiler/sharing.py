@@ -1,12 +1,13 @@
 """Decides which values are computed where they are used, and which are stored."""
 
+from collections import Counter
 from collections.abc import Hashable
 
 from plait.base import dims, expr
 from plait.base.dims import Dim
 from plait.base.expr import Expr
 from plait.compiler.program import cost_of, span
-from plait.core.graph import Graph
+from plait.core.graph import Graph, Node
 from plait.core.value import Value
 from plait.primitives.dot import dot
 from plait.primitives.views import transpose
@@ -46,7 +47,7 @@ def find_shared(graph: Graph) -> tuple[set[Value], set[Value]]:
 
 def find_layouts(graph: Graph) -> dict[Value, tuple[int, ...]]:
     """For a value that ends up transposed, the order of its axes there, if the innermost one stays innermost."""
-    orders: dict[Value, tuple[int, ...]] = {}
+    orders: dict[Value, tuple[int, ...]] = dict.fromkeys(graph.outputs, ())
     for node in reversed(graph.nodes):
         order = orders.get(node.outputs[0]) if node.outputs else None
         if node.op is transpose:
@@ -57,6 +58,14 @@ def find_layouts(graph: Graph) -> dict[Value, tuple[int, ...]]:
             wanted = order if order and order[-1] == value.ndim - 1 else ()
             orders[value] = wanted if orders.get(value, wanted) == wanted else ()
     return {value: order for value, order in orders.items() if order}
+
+
+def find_spent(graph: Graph) -> set[Node]:
+    """The updates of a value that an earlier update made and nothing else uses, which therefore need no copy."""
+    uses = Counter([*graph.outputs, *[value for node in graph.nodes for value in node.inputs]])
+    updates = [node for node in graph.nodes if node.op.overwrite]
+    made = {node.outputs[0] for node in updates}
+    return {node for node in updates if node.inputs[0] in made and uses[node.inputs[0]] == 1}
 
 
 def is_cheap(element: Expr, size: Dim) -> bool:

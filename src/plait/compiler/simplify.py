@@ -10,8 +10,9 @@ from plait.base.dims import Shape
 from plait.core.graph import Graph, Node
 from plait.core.op import Op
 from plait.core.value import Value
-from plait.primitives import arithmetic, creation, views
+from plait.primitives import arithmetic, assembly, creation, views
 from plait.primitives.dot import dot
+from plait.primitives.families import replaced
 
 
 def simplify(graph: Graph) -> Graph:
@@ -65,6 +66,12 @@ class _Rewriter:
 
     def apply(self, op: Op, *inputs: Value, **attrs: Any) -> Value:
         return self.add(op, inputs, attrs)[0]
+
+    def cut(self, constant: Value, axis: int, size: dims.Dim) -> Value:
+        """A constant with another size along one axis."""
+        return self.apply(
+            creation.full, **{**self.makers[constant].attrs, "shape": replaced(constant.shape, axis, size)}
+        )
 
     def made_by(self, value: Value, op: Op) -> Node | None:
         node = self.makers.get(value)
@@ -147,4 +154,59 @@ def _swap_transposed_product(r: _Rewriter, op: Op, inputs: Sequence[Value], attr
     return r.apply(op, swapped, axes=tuple(flip[axis] for axis in attrs["axes"]))
 
 
-_RULES = (_fold_views, _fold_constants, _work_before_broadcasts, _swap_transposed_product)
+def _pad_by_joining(r: _Rewriter, op: Op, inputs: Sequence[Value], attrs: dict[str, Any]) -> Value | None:
+    """A slab placed in a constant is a concatenation, which the next rule can see into."""
+    if op is not assembly.place or r.fill(inputs[0]) is None or set(attrs["steps"]) != {1}:
+        return None
+    whole, part = inputs
+    match [axis for axis in range(whole.ndim) if whole.shape[axis] != part.shape[axis]]:
+        case []:
+            return part
+        case [axis]:
+            start = attrs["starts"][axis]
+            before, after = (r.cut(whole, axis, size) for size in (start, whole.shape[axis] - start - part.shape[axis]))
+            return r.apply(
+                assembly.concat, *[x for x in (before, part, after) if x.shape[axis] != 0 or x is part], axis=axis
+            )
+    return None
+
+
+def _add_slabs_apart(r: _Rewriter, op: Op, inputs: Sequence[Value], attrs: dict[str, Any]) -> Value | None:
+    """The gradients of a tensor's slices are padded and added. Where they do not overlap, that is one concatenation."""
+    joins = [join for value in inputs if (join := r.made_by(value, assembly.concat))]
+    if op is not arithmetic.add or len(joins) != 2 or joins[0].attrs != joins[1].attrs:
+        return None
+    axis, pairs = joins[0].attrs["axis"], []
+    left, right = (list(join.inputs[::-1]) for join in joins)
+    while left and right:
+        sizes = [side[-1].shape[axis] for side in (left, right)]
+        if not all(isinstance(size, int) for size in sizes) or (r.fill(left[-1]), r.fill(right[-1])) == (None, None):
+            return None
+        pair = [left.pop(), right.pop()]
+        for n, side in enumerate((left, right)):
+            if sizes[n] > min(sizes):
+                if r.fill(pair[n]) is None:
+                    return None
+                side.append(r.cut(pair[n], axis, sizes[n] - min(sizes)))
+                pair[n] = r.cut(pair[n], axis, min(sizes))
+        pairs.append(pair)
+    return r.apply(assembly.concat, *[r.apply(op, *pair) for pair in pairs], axis=axis)
+
+
+def _add_zero_once(r: _Rewriter, op: Op, inputs: Sequence[Value], attrs: dict[str, Any]) -> Value | None:
+    """Adding zero turns -0.0 into 0.0, so it must stay; but doing it again changes nothing."""
+    for zero, other in (inputs, inputs[::-1]) if op is arithmetic.add else ():
+        if r.fill(zero) == 0 and (earlier := r.made_by(other, op)) and zero in earlier.inputs:
+            return other
+    return None
+
+
+_RULES = (
+    _fold_views,
+    _fold_constants,
+    _work_before_broadcasts,
+    _swap_transposed_product,
+    _pad_by_joining,
+    _add_slabs_apart,
+    _add_zero_once,
+)

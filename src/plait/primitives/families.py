@@ -59,12 +59,14 @@ def elementwise(
     *,
     result: Callable[[DType], DType] = lambda dtype: dtype,
     cost: int = 1,
+    kernel_cost: int | None = None,
     conditions: int = 0,
 ) -> Elementwise:
     """An op on operands of one shape and one dtype, after the first `conditions`, which are bool.
 
     `kernel` and `loop` never see a 16-bit float: the op is done in float32 and rounded once. Each partial is a
-    number, a function of the inputs and the result, or None for zero. `cost` is roughly in additions.
+    number, a function of the inputs and the result, or None for zero. `cost` is roughly in additions,
+    and is that of `kernel` too unless `kernel_cost` is given.
     """
 
     def infer(*specs: Spec) -> Spec:
@@ -112,7 +114,7 @@ def elementwise(
         ],
         batch=lambda inputs, batched, size: op(*batch_all(inputs, batched, size)),
         element=element,
-        work=lambda *specs: specs[0].size * cost,
+        work=lambda *specs: specs[0].size * (kernel_cost or cost),
         is_elementwise=True,
         kinds=kinds,
         kernel_for=kernel_for,

@@ -125,8 +125,8 @@ def _bell(x: Value, sign: int) -> Value:
     return exp(-(x * x)) * (sign * 2 / math.sqrt(math.pi))
 
 
-erf = elementwise("erf", FLOAT, _one_by_one(math.erf), error_function.erf, [lambda x, y: _bell(x, 1)], cost=100)
-erfc = elementwise("erfc", FLOAT, _one_by_one(math.erfc), error_function.erfc, [lambda x, y: _bell(x, -1)], cost=100)
+erf = elementwise("erf", FLOAT, _one_by_one(math.erf), error_function.erf, [lambda x, y: _bell(x, 1)], cost=24, kernel_cost=100)
+erfc = elementwise("erfc", FLOAT, _one_by_one(math.erfc), error_function.erfc, [lambda x, y: _bell(x, -1)], cost=24, kernel_cost=100)
 
 
 def _power(base: np.ndarray, exponent: np.ndarray) -> np.ndarray:

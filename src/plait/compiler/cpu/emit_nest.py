@@ -8,7 +8,7 @@ from typing import Any
 from plait.base import dims, dtypes, expr
 from plait.base.dims import Var
 from plait.base.dtypes import DType
-from plait.compiler.cpu import gemm, transposer
+from plait.compiler.cpu import fetch_queue, gemm, transposer
 from plait.compiler.cpu.nests import Loops, Nest, Pack, Product, Transpose
 from plait.compiler.llvm.builder import Int, Module, Variable, vector
 from plait.compiler.llvm.expressions import Emitter, Lanes, identity, register_type
@@ -22,7 +22,7 @@ def buffers_of(nest: Nest) -> list[Any]:
     return [nest.stage.out, *nest.reads]
 
 
-def code_key(nest: Nest, depth: int) -> Hashable:
+def code_key(nest: Nest) -> Hashable:
     """Equal for nests that differ only in their buffers, and so can share one function."""
     stage, slots = nest.stage, {buffer: n for n, buffer in enumerate(buffers_of(nest))}
     numbers = {each: n for n, each in enumerate(stage.exprs)}
@@ -32,15 +32,17 @@ def code_key(nest: Nest, depth: int) -> Hashable:
     )
     choices = tuple(value for name, value in vars(nest).items() if name not in ("stage", "parts", "cycles", "rows"))
     shape = stage.offset, stage.axes, stage.over, stage.combine, stage.update, stage.out.dtype
-    return type(nest), depth, choices, shape, parts
+    return type(nest), choices, shape, parts
 
 
-def emit(module: Module, name: str, nest: Nest, depth: int) -> None:
-    """The function takes the buffers, the symbols, a range, whether to add to a partial result, and spare memory."""
+def emit(module: Module, name: str, nest: Nest, depth: int, streams: tuple[int, ...]) -> None:
+    """It takes the buffers, the symbols, a range, whether to add to a partial result, spare memory, and what to fetch."""
     pointers = {buffer: f"%b{n}" for n, buffer in enumerate(buffers_of(nest))}
     symbols = {symbol: f"%n{n}" for n, symbol in enumerate(nest.stage.symbols)}
     parameters = [*[f"ptr {p}" for p in pointers.values()], *[f"i64 {s}" for s in symbols.values()]]
-    f = module.function(name, [*parameters, "i64 %low", "i64 %high", "i1 %adds", "ptr %spare"], flags="internal")
+    f = module.function(
+        name, [*parameters, "i64 %low", "i64 %high", "i1 %adds", "ptr %spare", "ptr %queue"], flags="internal"
+    )
     e, stage = Emitter(f, pointers, symbols), nest.stage
     if stage.is_identity:
         with f.when(f.compare("eq", "%b0", "%b1", "ptr")):
@@ -51,9 +53,10 @@ def emit(module: Module, name: str, nest: Nest, depth: int) -> None:
         if not isinstance(size, int):
             with f.when(f.compare("sle", e.index(size), 0), unlikely=True):
                 f.leave()
+    fetcher = fetch_queue.Streams(f, "%queue", streams)
     with _segments(e, nest, depth) as ranges:
         if isinstance(nest, Loops):
-            _LoopWriter(e, nest).write(ranges)
+            _LoopWriter(e, nest, fetcher).write(ranges)
         else:
             _CALLERS[type(nest)](e, nest, ranges)
 
@@ -129,7 +132,7 @@ def _call_gemm(e: Emitter, nest: Product, ranges: Ranges) -> None:
             arguments += [("ptr", e.address(buffer, offset)), *[("i64", _stride(e, offset, var)) for var in axes]]
         mode = {"packed": gemm.PACKED, "copied": gemm.COPIED, "direct": gemm.DIRECT}[nest.panels]
         options = ("i1", "%adds" if nest.crosses else 0), ("i64", nest.depth), ("i64", mode), ("ptr", "%spare")
-        e.f.call("void", f"gemm.{stage.out.dtype}", *arguments, *options)
+        e.f.call("void", f"gemm.{stage.out.dtype}", *arguments, *options, ("ptr", "%queue"))
 
 
 _CALLERS: dict[type, Callable[[Emitter, Any, Ranges], None]] = {
@@ -140,7 +143,8 @@ _CALLERS: dict[type, Callable[[Emitter, Any, Ranges], None]] = {
 
 
 class _LoopWriter:
-    def __init__(self, e: Emitter, nest: Loops) -> None:
+    def __init__(self, e: Emitter, nest: Loops, fetcher: fetch_queue.Streams) -> None:
+        self.fetcher = fetcher
         self.e, self.f, self.nest, self.stage = e, e.f, nest, nest.stage
         self.value, self.dtype = expr.expand(nest.stage.value), nest.stage.value.dtype
         self.is_float_sum = self.stage.combine == "add" and self.dtype.kind == "float"
@@ -154,6 +158,7 @@ class _LoopWriter:
             if stage.is_running:
                 self._run(ranges, lanes)
             else:
+                self.fetcher.advance(0 if over else lanes)
                 self._store(self._reduce(over, ranges, lanes) if over else self.e.value(self.value, lanes), self.dtype)
 
         self._loops([var for var in stage.axes if var in ranges], ranges, point)
@@ -248,6 +253,7 @@ class _LoopWriter:
 
         def step() -> None:
             width, mask = e.lanes.count, e.lanes.mask
+            self.fetcher.advance(width)
             total = totals[width]
             old = total.get()
             if self.is_float_sum and self.stage.value.op == "mul":  # only a contraction multiplies outside a call

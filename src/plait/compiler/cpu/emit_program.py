@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from plait.base import dims, dtypes
 from plait.base.dims import Dim, Symbol
 from plait.compiler import memory
-from plait.compiler.cpu import emit_nest, gemm, transposer
+from plait.compiler.cpu import emit_nest, fetch_queue, gemm, prefetch, transposer
 from plait.compiler.cpu.fuse import Kernel
 from plait.compiler.cpu.nests import Nest, Pack, Product, Transpose
 from plait.compiler.cpu.target import Target
@@ -181,6 +181,7 @@ class _Writer:
         is_whole = kernel.chunks == 1 and dims.surely_at_most(kernel.rows, kernel.tile)
         own = f.at(self._in_arena(e, self.arena.size), f.mul(thread, e.index(size)))
         partials = {nest.stage.out for nest in kernel.nests if nest.crosses}
+        fetches = prefetch.plan(kernel, self.target)
         with f.loop(start, stop, kernel.tile) as low, e.scope({}):
             high = f.least(f.add(low, kernel.tile), stop)
 
@@ -191,19 +192,35 @@ class _Writer:
                 shift = f.mul(chunk, e.index(buffer.size)) if buffer in partials else 0
                 return f.at(self._address(e, buffer), shift, memory_type(buffer.dtype))
 
+            def extent(fetch: prefetch.Fetch) -> tuple[str, Int]:
+                buffer = fetch.buffer
+                if fetch.part == "whole":
+                    return address(buffer), e.index(buffer.size * buffer.dtype.itemsize)
+                row = e.index(_row_bytes(buffer, kernel))
+                return f.at(address(buffer), f.mul(low if fetch.part == "this tile" else high, row)), f.mul(
+                    f.sub(high, low), row
+                )
+
             for nest in kernel.nests:
+                ahead = fetches.get(nest, [])
+                queue = (
+                    fetch_queue.write_queue(f, list(map(extent, ahead)))
+                    if ahead or isinstance(nest, Product)
+                    else "null"
+                )
+                streams = () if isinstance(nest, Product) else tuple(fetch.buffer.dtype.itemsize for fetch in ahead)
                 depth, steps = (0, 0) if is_whole else nest.cut(kernel.rows)
                 arguments: list[tuple[str, Int]] = [("ptr", address(b)) for b in emit_nest.buffers_of(nest)]
                 arguments += [("i64", e.index(symbol.dim)) for symbol in nest.stage.symbols]
                 arguments += [("i64", f.mul(row, e.index(steps))) for row in (low, high)]
                 arguments += [("i1", f.compare("ne", low, start)), ("ptr", f.at(own, e.index(scratch.size)))]
-                f.call("void", self._function(nest, depth), *arguments)
+                f.call("void", self._function(nest, depth, streams), *arguments, ("ptr", queue))
 
-    def _function(self, nest: Nest, depth: int) -> str:
-        key = emit_nest.code_key(nest, depth)
+    def _function(self, nest: Nest, depth: int, streams: tuple[int, ...]) -> str:
+        key = emit_nest.code_key(nest), depth, streams
         if key not in self.functions:
             self.functions[key] = f"stage{len(self.functions)}"
-            emit_nest.emit(self.module, self.functions[key], nest, depth)
+            emit_nest.emit(self.module, self.functions[key], nest, depth, streams)
             if isinstance(nest, Product | Pack):
                 self.imports |= gemm.routines(self.target, nest.stage.out.dtype)
             elif isinstance(nest, Transpose):

@@ -89,12 +89,14 @@ def fuse(steps: list[Step], kept: set[Buffer], target: Target, threads: int) -> 
     local = {buffer for buffer, count in users.items() if count == 1 and buffer not in kept and not buffer.home}
     result: list[Step] = []
     counts: dict[dims.Symbol, Dim] = {}
+    # Data that one small kernel leaves on another core costs the next more than sharing the work saved.
+    least_shared = PARALLEL_CYCLES * (1 if len(groups) <= 2 else 6)
     for group, rows in groups.items():
         nests = tuple(_with_counts(step, counts) for step in group if isinstance(step, Nest))
         if not nests:
             result += group
             continue
-        result.append(kernel := _tile(nests, rows, local, target, threads))
+        result.append(kernel := _tile(nests, rows, local, target, threads, least_shared))
         for partials in [nest.stage.out for nest in nests if nest.crosses]:
             counts[chunks_symbol(partials)] = kernel.chunks
             partials.parts = kernel.chunks
@@ -148,7 +150,9 @@ def _joint_rows(first: _Group, second: _Group, target: Target) -> Dim:
     return 0 if first.leads_indirectly_to(second) else rows
 
 
-def _tile(nests: tuple[Nest, ...], rows: Dim, local: set[Buffer], target: Target, threads: int) -> Kernel:
+def _tile(
+    nests: tuple[Nest, ...], rows: Dim, local: set[Buffer], target: Target, threads: int, least_shared: int
+) -> Kernel:
     likely = estimate(rows)
     count = rows if isinstance(rows, int) else 1 << 30
     cycles = max(1, sum(nest.cycles for nest in nests)) / likely  # for each row
@@ -163,10 +167,10 @@ def _tile(nests: tuple[Nest, ...], rows: Dim, local: set[Buffer], target: Target
             b for b in nest.reads + nest.writes if estimate(nest.rows_of(b)) >= likely or not isinstance(nest, Loops)
         ]
         row_bytes = max(row_bytes, sum(estimate(buffer.nbytes) for buffer in cut) // likely)
-    chunks = min(_MAX_CHUNKS, int(count * cycles) // (PARALLEL_CYCLES // 2), count)
+    chunks = min(_MAX_CHUNKS, int(count * cycles) // (least_shared // 2), count)
     if partials := sum(estimate(nest.stage.out.nbytes) for nest in nests if nest.crosses):
         # The order of a sum follows the chunks, so here they must not depend on the number of threads.
-        chunks = min(chunks, max(2, min(int(count * cycles) // (8 * partials), 2 * count // least)))
+        chunks = min(chunks, max(2, min(int(count * cycles) // (16 * partials), 2 * count // least)))
         chunks = 1 << max(1, chunks).bit_length() - 1
     else:
         chunks = min(chunks, threads * max(1, min(8, count // least // threads)) if threads > 1 else 1)
@@ -178,6 +182,6 @@ def _tile(nests: tuple[Nest, ...], rows: Dim, local: set[Buffer], target: Target
     tiles = max(1, per_chunk // max(least, fits // row_bytes)) if len(nests) > 1 or nests[0].crosses else 1
     tile = -(-per_chunk // (tiles * grain)) * grain
     if not isinstance(rows, int):
-        chunks = dims.least(chunks, dims.ceil_divide(rows, grain * math.ceil(PARALLEL_CYCLES / cycles / grain)))  # type: ignore[assignment]
+        chunks = dims.least(chunks, dims.ceil_divide(rows, grain * math.ceil(least_shared / cycles / grain)))  # type: ignore[assignment]
     scratch = frozenset(nest.stage.out for nest in nests if len(nests) > 1 and not nest.crosses) & local
     return Kernel(nests, rows, chunks, grain, tile, scratch)

@@ -7,7 +7,7 @@ second is read a panel at a time.
 from functools import cache
 
 from plait.base.dtypes import DType
-from plait.compiler.cpu import transposer
+from plait.compiler.cpu import fetch_queue, transposer
 from plait.compiler.cpu.target import Target
 from plait.compiler.llvm.builder import Function, Int, Module, vector
 from plait.compiler.llvm.expressions import register_type
@@ -34,7 +34,7 @@ def routines(target: Target, dtype: DType) -> dict[str, int]:
 
 
 def _parameters(names: str) -> list[tuple[str, str]]:
-    kinds = {"a": "ptr", "b": "ptr", "c": "ptr", "panel": "ptr", "adds": "i1"}
+    kinds = {"a": "ptr", "b": "ptr", "c": "ptr", "panel": "ptr", "queue": "ptr", "adds": "i1"}
     return [(kinds.get(name, "i64"), f"%{name}") for name in names.split()]
 
 
@@ -70,7 +70,7 @@ class _Writer:
 
     def panel(self, vectors: int) -> None:
         """All the rows of the first operand against one panel."""
-        f = self._function(f"panel{vectors}", "m n k a a_m a_k b b_k c c_m adds", "internal")
+        f = self._function(f"panel{vectors}", "m n k a a_m a_k b b_k c c_m adds queue", "internal")
         mask = f.first_lanes(f.sub("%n", (vectors - 1) * self.lanes), self.lanes)
         done = f.variable("i64", 0)
         for height in (self.height, 4, 2, 1):
@@ -92,8 +92,10 @@ class _Writer:
         c_rows = [self._at(f, c, f.mul(row, "%c_m")) for row in range(height)]
         for row in c_rows:
             for n in range(0, vectors * lanes, 64 // self.dtype.itemsize):
-                f.prefetch(self._at(f, row, n))
+                f.prefetch(self._at(f, row, n), nearest=True)
+        ahead, step = fetch_queue.take(f, "%queue", "%k")
         with f.loop(0, "%k") as k:
+            f.prefetch(f.at(ahead, f.mul(k, step)), nearest=False)
             b, column = self._at(f, "%b", f.mul(k, "%b_k")), f.mul(k, "%a_k")
             panel_row = [f.load(kind, self._at(f, b, n * lanes)) for n in range(vectors)]
             for pointer, totals in zip(a_rows, sums, strict=True):
@@ -118,7 +120,7 @@ class _Writer:
 
     def gemm(self) -> None:
         """`c = a @ b`, or `c += a @ b` if `adds`. `panel` has room for `depth` rows of a panel."""
-        f = self._function(f"gemm.{self.dtype}", "m n k a a_m a_k b b_k b_n c c_m adds depth mode panel")
+        f = self._function(f"gemm.{self.dtype}", "m n k a a_m a_k b b_k b_n c c_m adds depth mode panel queue")
         with f.loop(0, f.intrinsic("smax", "i64", "%k", 1), "%depth") as k, f.loop(0, "%n", self.width) as n:
             depth, columns = f.least("%depth", f.sub("%k", k)), f.least(self.width, f.sub("%n", n))
             b = f.variable("ptr", self._at(f, "%b", f.add(f.mul(k, "%b_k"), f.mul(n, "%b_n"))))
@@ -139,6 +141,7 @@ class _Writer:
                 ("ptr", self._at(f, "%c", n)),
                 ("i64", "%c_m"),
                 ("i1", f.select(f.compare("eq", k, 0), "%adds", 1, "i1")),
+                ("ptr", "%queue"),
             ]
             needed = f.div(f.add(columns, self.lanes - 1), self.lanes)
             for vectors in range(1, self.width // self.lanes + 1):

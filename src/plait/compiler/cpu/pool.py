@@ -20,7 +20,7 @@ from plait.compiler.llvm.builder import Function, Int, Module
 _THREADS, _BUSY, _KERNEL, _FRAME, _LEFT, _SLOTS, _SLOT_WORDS = 0, 16, 32, 33, 48, 64, 32
 _RANGE, _ASLEEP, _LOCK = 0, 16, 17
 
-_SPINS_BEFORE_YIELD = 256
+_SPINS_BEFORE_YIELD = 4096
 _SPINS_BEFORE_SLEEP = 16_384
 
 

@@ -103,8 +103,9 @@ class Function:
             arguments = (kind, value), (f"ptr align {_alignment(kind)}", pointer), (flags_for(kind), mask)
             self.call("void", f"llvm.masked.store.{mangled(kind)}.p0", *arguments)
 
-    def prefetch(self, pointer: str) -> None:
-        self.call("void", "llvm.prefetch.p0", ("ptr", pointer), ("i32", 0), ("i32", 3), ("i32", 1))
+    def prefetch(self, pointer: str, nearest: bool) -> None:
+        """Fetch a line into the first level of cache, or only into the second."""
+        self.call("void", "llvm.prefetch.p0", ("ptr", pointer), ("i32", 0), ("i32", 2 + nearest), ("i32", 1))
 
     def _arithmetic(self, name: str, fold: Callable[[int, int], int], neutral: int, a: Int, b: Int) -> Int:
         if isinstance(a, int) and isinstance(b, int):

@@ -10,6 +10,7 @@ from plait.base.cache import Cache
 from plait.base.errors import ResourceExhausted
 
 POOLED_BYTES = 1 << 15
+LASTING_POOLED_BYTES = 1 << 8  # what users make is read many times, so aligning it pays sooner
 _SLACK_BYTES = 1 << 26
 _MAX_SPARE_BYTES = 1 << 31
 
@@ -30,8 +31,8 @@ class Block(np.ndarray):
             _trim(_MAX_SPARE_BYTES)
 
 
-def allocate(shape: Any, dtype: Any, nbytes: int) -> np.ndarray:
-    if nbytes < POOLED_BYTES:
+def allocate(shape: Any, dtype: Any, nbytes: int, pooled_bytes: int = POOLED_BYTES) -> np.ndarray:
+    if nbytes < pooled_bytes:
         return np.empty(shape, dtype)
     step = 1 << nbytes.bit_length() - 4  # sizes within an eighth of one another share blocks
     size = (nbytes + step - 1) & -step

@@ -38,7 +38,7 @@ class Cpu(Device):
         source = value.payload
         if value.dtype is dtypes.string:
             return value
-        array = buffers.allocate(source.shape, source.dtype, source.nbytes)
+        array = buffers.allocate(source.shape, source.dtype, source.nbytes, buffers.LASTING_POOLED_BYTES)
         array[...] = source
         return Value(value.spec, self, array)
 
