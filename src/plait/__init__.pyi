@@ -1,7 +1,9 @@
 # Every public name. `__init__.py` reads these imports, and makes each when its name is first used.
 
+from plait import debug as debug
 from plait import nn as nn
 from plait import optim as optim
+from plait import testing as testing
 from plait.array import random as random
 from plait.array import tree as tree
 from plait.array.by_name import execute as execute
@@ -27,6 +29,7 @@ from plait.array.creation import tril as tril
 from plait.array.creation import triu as triu
 from plait.array.creation import zeros as zeros
 from plait.array.creation import zeros_like as zeros_like
+from plait.array.einsum import einsum as einsum
 from plait.array.elementwise import abs as abs
 from plait.array.elementwise import acos as acos
 from plait.array.elementwise import acosh as acosh
@@ -104,13 +107,21 @@ from plait.array.manipulation import concat as concat
 from plait.array.manipulation import expand_dims as expand_dims
 from plait.array.manipulation import flip as flip
 from plait.array.manipulation import matrix_transpose as matrix_transpose
+from plait.array.manipulation import meshgrid as meshgrid
 from plait.array.manipulation import moveaxis as moveaxis
 from plait.array.manipulation import permute_dims as permute_dims
 from plait.array.manipulation import reshape as reshape
 from plait.array.manipulation import squeeze as squeeze
 from plait.array.manipulation import stack as stack
 from plait.array.manipulation import unstack as unstack
+from plait.array.padding import pad as pad
+from plait.array.padding import repeat as repeat
+from plait.array.padding import roll as roll
+from plait.array.padding import tile as tile
 from plait.array.products import matmul as matmul
+from plait.array.sorting import argsort as argsort
+from plait.array.sorting import sort as sort
+from plait.array.sorting import top_k as top_k
 from plait.array.statistics import all as all
 from plait.array.statistics import any as any
 from plait.array.statistics import argmax as argmax
@@ -150,18 +161,19 @@ from plait.core.context import context as context
 from plait.core.context import device as device
 from plait.core.context import devices as devices
 from plait.core.spec import Spec as Spec
+from plait.debug.profiling import profile as profile
+from plait.formats import checkpoint as checkpoint
 from plait.transforms.autodiff import grad as grad
 from plait.transforms.autodiff import value_and_grad as value_and_grad
 from plait.transforms.autodiff import vjp as vjp
-from plait.transforms.function import function as function
-from plait import debug as debug, testing as testing
-from plait.debug.profiling import profile as profile
-from plait.formats import checkpoint as checkpoint
 from plait.transforms.batching import vmap as vmap
 from plait.transforms.callbacks import callback as callback
-from plait.transforms.control import cond as cond, scan as scan, while_loop as while_loop
+from plait.transforms.control import cond as cond
+from plait.transforms.control import scan as scan
+from plait.transforms.control import while_loop as while_loop
 from plait.transforms.custom import custom_vjp as custom_vjp
 from plait.transforms.forward import jvp as jvp
+from plait.transforms.function import function as function
 from plait.transforms.function.cache import RetraceWarning as RetraceWarning
 
 __version__: str

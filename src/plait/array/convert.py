@@ -11,7 +11,7 @@ from plait.base import dtypes
 from plait.base.cache import Cache
 from plait.base.dims import Dim, Poly, Shape
 from plait.base.dtypes import DType
-from plait.base.errors import InvalidArgument, OutOfRange
+from plait.base.errors import Error, FailedPrecondition, InvalidArgument, OutOfRange
 from plait.core import context, scope
 from plait.core.handler import Device
 from plait.core.spec import Spec
@@ -127,6 +127,19 @@ def asarray(obj: Any, /, *, dtype: Any = None, device: Any = None, copy: bool | 
         return Tensor(value if copy is False else place.compact(value))
     except (ValueError, TypeError, OverflowError) as error:
         raise InvalidArgument(str(error)).at(f"asarray({type(obj).__name__})") from None
+
+
+def host_values(x: Tensor, name: str) -> np.ndarray:
+    """The contents of `x`, for a function whose result's shape depends on them."""
+    try:
+        return x.numpy()
+    except Error as error:
+        if not x._value.handler.level:
+            raise
+        reason = "the shape of its result depends on values, so it runs only eagerly, outside pt.function and pt.vmap"
+        raise FailedPrecondition(f"{reason}; use pt.where to keep shapes fixed").at(
+            f"{name}({x._value.spec})"
+        ) from error
 
 
 def moved_to(value: Value, device: Device | None) -> Value:

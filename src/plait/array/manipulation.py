@@ -4,11 +4,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from plait.array.composite import composite
-from plait.array.convert import Operand, as_axes, as_axis, as_shape, as_tensor, broadcast_shapes, result_type
+from plait.array.convert import Operand, as_axes, as_axis, as_int, as_shape, as_tensor, broadcast_shapes, result_type
 from plait.array.tensor import Tensor
 from plait.base import dims
 from plait.base.errors import InvalidArgument
 from plait.primitives import assembly, casts, views
+from plait.primitives.families import replaced
 
 
 @composite()
@@ -117,3 +118,22 @@ def unstack(x: Tensor, /, *, axis: int = 0) -> tuple[Tensor, ...]:
     """The slices of `x` along an axis."""
     axis = as_axis(axis, x.ndim)
     return tuple(squeeze(Tensor(views.sliced(x._value, axis, n, 1)), axis) for n in range(x.shape[axis]))
+
+
+@composite()
+def diagonal(x: Tensor, /, *, offset: int = 0) -> Tensor:
+    """A diagonal of each matrix: above the main one if `offset` is positive."""
+    if x.ndim < 2:
+        raise InvalidArgument("a matrix needs at least two axes")
+    return Tensor(views.diagonal(x._value, as_int(offset, "the offset")))
+
+
+def meshgrid(*arrays: Operand, indexing: str = "xy") -> tuple[Tensor, ...]:
+    """A grid for each vector. With "xy" the first two axes are swapped, as for a plot; with "ij" they are not."""
+    if indexing not in ("xy", "ij"):
+        raise InvalidArgument(f"indexing must be 'xy' or 'ij', not {indexing!r}").at("meshgrid")
+    axes = list(range(len(arrays)))
+    if indexing == "xy":
+        axes[:2] = axes[:2][::-1]
+    pairs = zip(arrays, axes, strict=True)
+    return broadcast_arrays(*[reshape(x, replaced((1,) * len(axes), axis, as_tensor(x).size)) for x, axis in pairs])

@@ -7,13 +7,16 @@ import math
 import secrets
 from typing import Any
 
+import numpy as np
+
 from plait.array import elementwise, statistics
 from plait.array.checks import check
 from plait.array.composite import composite
 from plait.array.containers import Container
-from plait.array.convert import Operand, as_int, as_shape, as_tensor, default_dtype, scalar_tensor
+from plait.array.convert import Operand, as_axis, as_int, as_shape, as_tensor, default_dtype, scalar_tensor
 from plait.array.creation import full, positions
 from plait.array.elementwise import astype
+from plait.array.indexing import take
 from plait.array.manipulation import reshape
 from plait.array.tensor import Tensor
 from plait.array.variable import Variable
@@ -49,6 +52,12 @@ def _fraction(word: Tensor, dtype: DType, shift: int = 0) -> Tensor:
     bits = _PRECISION[dtype]
     whole = astype((word << shift if shift else word) >> 64 - bits, dtypes.int64 if bits > 31 else dtypes.int32)
     return astype(astype(whole, dtype.widened) * 2.0**-bits, dtype)
+
+
+@composite()
+def _bits(state: Tensor, shape: Shape) -> tuple[Tensor, Tensor]:
+    (word,), state = _words(state, shape, 1)
+    return word, state
 
 
 @composite()
@@ -141,6 +150,15 @@ class Generator(Container):
         level = elementwise.maximum(self.uniform(scores.shape, dtype=scores.dtype), 1e-30)
         return statistics.argmax(scores - elementwise.log(-elementwise.log(level)), axis)
 
+    def permutation(self, x: Operand, axis: int = 0) -> Tensor:
+        """`arange(x)` for a number, else the slices of `x` along an axis, in an order of which all are as likely."""
+        from plait.array.sorting import argsort
+
+        if isinstance(x, int | np.integer | dims.Poly):
+            return argsort(self._draw(_bits, as_shape(x)))  # ties among 64 bits are too rare to bias it
+        x = as_tensor(x)
+        return take(x, self.permutation(x.shape[as_axis(axis, x.ndim)]), axis=axis)
+
 
 def _is(operand: Operand, number: int) -> bool:
     return isinstance(operand, int | float) and operand == number
@@ -154,4 +172,4 @@ def _start(seed: int | None) -> int:
 with scope.changed(trace=None, frame=None):  # this module may first be imported while a function is traced
     default = Generator()
 seed, uniform, normal, integers = default.seed, default.uniform, default.normal, default.integers
-categorical = default.categorical
+categorical, permutation = default.categorical, default.permutation

@@ -140,6 +140,18 @@ def linear(
     return op
 
 
+def library(name: str, infer: Callable[..., Any], kernel: Callable[..., Any], **rules: Any) -> Op:
+    """An op with no loop form, which treats leading axes as a batch. Without rules, its derivative is zero."""
+    rules.setdefault("jvp", lambda tangents, inputs, output, **attrs: None)
+    rules.setdefault("vjp", lambda cotangent, inputs, output, wanted, **attrs: [None] * len(inputs))
+
+    def batch(inputs: Sequence[Value], batched: Sequence[bool], size: Dim, **attrs: Any) -> Any:
+        return op(*batch_all(inputs, batched, size), **attrs)
+
+    op = register(Op(name, infer, kernel, batch=batch, **rules))
+    return op
+
+
 def add_all(terms: Tangents) -> Value | None:
     present = [term for term in terms if term is not None]
     return functools.reduce(Value.__add__, present) if present else None

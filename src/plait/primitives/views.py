@@ -1,5 +1,6 @@
 """Ops that only rearrange indices. Eagerly they share memory, and compiled they cost nothing."""
 
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -206,3 +207,11 @@ def sliced(x: Value, axis: int, start: Dim, count: Dim, step: int = 1) -> Value:
 
 def flipped(x: Value, axis: int) -> Value:
     return sliced(x, axis, x.shape[axis] - 1, x.shape[axis], -1)
+
+
+def diagonal(x: Value, offset: int = 0) -> Value:
+    """A diagonal of each matrix, as a slice of its flattened elements. The number of columns must be known."""
+    *batch, rows, columns = x.shape
+    count = dims.greatest(dims.least(rows + min(offset, 0), columns - max(offset, 0)), 0)
+    start = 0 if count == 0 else offset if offset >= 0 else -offset * columns
+    return sliced(reshaped(x, (*batch, rows * columns)), len(batch), start, count, operator.index(columns) + 1)
