@@ -41,10 +41,11 @@ def route(inputs: Sequence["Value"], near: "Device | None" = None) -> tuple["Han
     if top is not None:
         return top, inputs
     device = place(inputs) or near or context.default_device()
+    handler = device if active.observer is None else active.observer(device)
     for value in inputs:
         if value.handler is not device:
-            return device, [device.receive(value) for value in inputs]
-    return device, inputs
+            return handler, [device.receive(value) for value in inputs]
+    return handler, inputs
 
 
 def place(inputs: Iterable["Value"]) -> "Device | None":

@@ -28,7 +28,7 @@ class Trace(Transform):
     @contextmanager
     def active(self) -> Iterator[None]:
         try:
-            with scope.changed(trace=self):
+            with scope.changed(trace=self), scope.blaming(None):
                 yield
         finally:
             self.is_open = False
@@ -52,7 +52,7 @@ class Trace(Transform):
         device = dispatch.place(inputs)
         specs = op.unpacked(op.infer(*[value.spec for value in inputs], **attrs))
         outputs = tuple([Value(spec.on(device), self) for spec in specs])
-        line = user_line() if self.records_lines else None
+        line = scope.blamed() or (user_line() if self.records_lines else None)
         self.nodes.append(Node(op, tuple(map(self.own, inputs)), attrs, outputs, line))
         return outputs
 
