@@ -15,6 +15,40 @@ def relu(x: Tensor, /) -> Tensor:
 
 
 @composite()
+def leaky_relu(x: Tensor, /, slope: float = 0.01) -> Tensor:
+    """`x` where it is positive, else `slope * x`."""
+    x, dtype = in_full_precision(x)
+    return pt.astype(pt.where(x <= 0, slope * x, x), dtype)
+
+
+@composite()
+def elu(x: Tensor, /, alpha: float = 1.0) -> Tensor:
+    """`x` where it is positive, else `alpha * (exp(x) - 1)`."""
+    x, dtype = in_full_precision(x)
+    return pt.astype(pt.where(x <= 0, alpha * pt.expm1(x), x), dtype)
+
+
+@unary
+def silu(x: Tensor, /) -> Tensor:
+    """`x * sigmoid(x)`, also called swish."""
+    x, dtype = in_full_precision(x)
+    return pt.astype(x * pt.sigmoid(x), dtype)
+
+
+@unary
+def softplus(x: Tensor, /) -> Tensor:
+    """`log(1 + exp(x))`, without overflow."""
+    return pt.logaddexp(x, 0)
+
+
+@unary
+def log_sigmoid(x: Tensor, /) -> Tensor:
+    """The logarithm of `sigmoid`, accurate where that is tiny."""
+    x, dtype = in_full_precision(x)
+    return pt.astype(-softplus(-x), dtype)
+
+
+@composite()
 def gelu(x: Tensor, /, approximate: bool = False) -> Tensor:
     """`x` times the normal distribution function of `x`, or of its usual tanh approximation."""
     x, dtype = in_full_precision(x)

@@ -4,8 +4,8 @@ import math
 
 import plait as pt
 from plait.array.composite import composite
+from plait.array.convert import inexact
 from plait.array.creation import positions
-from plait.array.statistics import in_full_precision
 from plait.array.tensor import Tensor
 from plait.base.errors import InvalidArgument
 
@@ -22,7 +22,9 @@ def attention(
     """
     if min(q.ndim, k.ndim, v.ndim) < 2 or q.shape[-1] != k.shape[-1] or k.shape[-2] != v.shape[-2]:
         raise InvalidArgument("queries and keys must have one width, and keys and values one length")
-    scores, dtype = in_full_precision(q @ k.mT)
+    dtype = inexact(pt.result_type(q, k, v))
+    q = pt.astype(q, pt.float32 if dtype is pt.float16 else dtype)  # unscaled scores could overflow float16
+    scores = pt.astype(q @ k.mT, dtype.widened)
     scores = scores * (1 / math.sqrt(q.shape[-1] or 1) if scale is None else scale)
     if mask is not None:
         mask = pt.asarray(mask)
