@@ -8,10 +8,11 @@ from typing import Any
 from plait.base import dims, dtypes, expr
 from plait.base.dims import Var
 from plait.base.dtypes import DType
-from plait.compiler.cpu import fetch_queue, gemm, transposer
+from plait.compiler.cpu import gemm, transposer
 from plait.compiler.cpu.nests import Loops, Nest, Pack, Product, Transpose
 from plait.compiler.llvm.builder import Int, Module, Variable, vector
 from plait.compiler.llvm.expressions import Emitter, Lanes, identity, register_type
+from plait.compiler.program import Stage, extent
 
 Ranges = Mapping[Var, tuple[Int, Int]]
 
@@ -35,7 +36,7 @@ def code_key(nest: Nest) -> Hashable:
     return type(nest), choices, shape, parts
 
 
-def emit(module: Module, name: str, nest: Nest, depth: int, streams: tuple[int, ...]) -> None:
+def emit(module: Module, name: str, nest: Nest, depth: int) -> None:
     """It takes the buffers, the symbols, a range, whether to add to a partial result, spare memory, and what to fetch."""
     pointers = {buffer: f"%b{n}" for n, buffer in enumerate(buffers_of(nest))}
     symbols = {symbol: f"%n{n}" for n, symbol in enumerate(nest.stage.symbols)}
@@ -48,17 +49,23 @@ def emit(module: Module, name: str, nest: Nest, depth: int, streams: tuple[int, 
         with f.when(f.compare("eq", "%b0", "%b1", "ptr")):
             f.leave()
     # Loads are moved out of loops, and indices are clamped: neither is safe on an empty axis.
-    indexed = [atom.extent for position in stage.positions for atom in expr.lookups(position)]
-    for size in dict.fromkeys([*[var.extent for var in stage.axes], *indexed]):
+    # An index into an empty axis is about to raise, unless it is in a reduction of no terms, which must still be done.
+    no_terms = 1 - dims.least(1, extent(stage.over))
+    for size in dict.fromkeys([*[var.extent for var in stage.axes], *[n + no_terms for n in _maybe_empty(stage)]]):
         if not isinstance(size, int):
             with f.when(f.compare("sle", e.index(size), 0), unlikely=True):
                 f.leave()
-    fetcher = fetch_queue.Streams(f, "%queue", streams)
     with _segments(e, nest, depth) as ranges:
         if isinstance(nest, Loops):
-            _LoopWriter(e, nest, fetcher).write(ranges)
+            _LoopWriter(e, nest).write(ranges)
         else:
             _CALLERS[type(nest)](e, nest, ranges)
+
+
+def _maybe_empty(stage: Stage) -> list[dims.Dim]:
+    """The sizes of the axes that data indexes, where they may be 0."""
+    sizes = [atom.extent for position in stage.positions for atom in expr.lookups(position)]
+    return [size for size in sizes if not dims.surely_at_most(1, size)]
 
 
 @contextmanager
@@ -143,11 +150,11 @@ _CALLERS: dict[type, Callable[[Emitter, Any, Ranges], None]] = {
 
 
 class _LoopWriter:
-    def __init__(self, e: Emitter, nest: Loops, fetcher: fetch_queue.Streams) -> None:
-        self.fetcher = fetcher
+    def __init__(self, e: Emitter, nest: Loops) -> None:
         self.e, self.f, self.nest, self.stage = e, e.f, nest, nest.stage
         self.value, self.dtype = expr.expand(nest.stage.value), nest.stage.value.dtype
         self.is_float_sum = self.stage.combine == "add" and self.dtype.kind == "float"
+        self.may_hoist = dims.surely_at_most(1, extent(self.stage.over)) or not _maybe_empty(self.stage)
 
     def write(self, ranges: Ranges) -> None:
         stage = self.stage
@@ -158,7 +165,6 @@ class _LoopWriter:
             if stage.is_running:
                 self._run(ranges, lanes)
             else:
-                self.fetcher.advance(0 if over else lanes)
                 self._store(self._reduce(over, ranges, lanes) if over else self.e.value(self.value, lanes), self.dtype)
 
         self._loops([var for var in stage.axes if var in ranges], ranges, point)
@@ -167,7 +173,7 @@ class _LoopWriter:
         if not axes:
             return body()
         e, f, var = self.e, self.f, axes[0]
-        if var not in self.stage.over or isinstance(var.extent, int):
+        if self.may_hoist and (var not in self.stage.over or isinstance(var.extent, int)):
             e.hoist([self.value])
         for start, stop, lanes, is_masked in self._pieces(var, *ranges[var]):
             with f.loop(start, stop, lanes) as position:
@@ -181,11 +187,14 @@ class _LoopWriter:
         if var is not self.nest.vector:
             return [(start, stop, 1, False)]
         length, wide = f.sub(stop, start), lanes * self.nest.unroll
-        while wide > lanes and isinstance(var.extent, int) and wide > var.extent:
+        while wide > lanes and isinstance(var.extent, int) and wide >= 2 * var.extent:
             wide //= 2
         middle = f.add(start, f.mul(f.div(length, wide), wide))
-        is_ragged = not isinstance(length, int) or length % lanes != 0
-        return [p for p in [(start, middle, wide, False), (middle, stop, lanes, is_ragged)] if p[0] != p[1]]
+        if not isinstance(length, int):
+            return [(start, middle, wide, False), (middle, stop, lanes, True)]
+        rest = max(lanes, 1 << (length % wide - 1).bit_length())  # LLVM drops the vectors that a fixed mask leaves out
+        pieces = [(start, middle, wide, False), (middle, stop, rest, rest != length % wide)]
+        return [piece for piece, size in zip(pieces, (length // wide, length % wide), strict=True) if size]
 
     def _store(self, value: str, dtype: DType) -> None:
         e, f, stage, lanes = self.e, self.f, self.stage, self.e.lanes.count
@@ -253,7 +262,6 @@ class _LoopWriter:
 
         def step() -> None:
             width, mask = e.lanes.count, e.lanes.mask
-            self.fetcher.advance(width)
             total = totals[width]
             old = total.get()
             if self.is_float_sum and self.stage.value.op == "mul":  # only a contraction multiplies outside a call

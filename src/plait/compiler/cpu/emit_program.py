@@ -21,7 +21,7 @@ from plait.compiler.program import PASSED, Branch, Buffer, LibraryCall, Loop, Pr
 POLL = -1
 """What a loop passes to the host function now and then, so that Python can handle signals."""
 
-_STACK_BYTES = 1 << 14
+_STACK_BYTES = 1 << 16
 _POLL_CYCLES = 50_000_000
 
 
@@ -66,10 +66,8 @@ class _Writer:
         self.symbols = [*program.symbols, *[step.counter for step in steps if isinstance(step, Loop)]]
         self.arena = memory.plan(memory.lifetimes(program.steps, self.arguments))
         self.scratch = {step: _plan_scratch(step) for step in steps if isinstance(step, Kernel)}
-        self.size: Dim = 0
-        for kernel, (_, size) in self.scratch.items():
-            self.size = dims.greatest(self.size, size * (1 if kernel.chunks == 1 else threads))
-        self.size += memory.ALIGNMENT + self.arena.size
+        scratch = {size * (1 if kernel.chunks == 1 else threads): None for kernel, (_, size) in self.scratch.items()}
+        self.size = memory.ALIGNMENT + self.arena.size + dims.ceiling(scratch)
         self.functions: dict[Hashable, str] = {}
         self.imports: dict[str, int] = {}
         self.host_steps: list[Raise | LibraryCall] = []
@@ -194,33 +192,26 @@ class _Writer:
 
             def extent(fetch: prefetch.Fetch) -> tuple[str, Int]:
                 buffer = fetch.buffer
-                if fetch.part == "whole":
+                if not fetch.is_cut:
                     return address(buffer), e.index(buffer.size * buffer.dtype.itemsize)
                 row = e.index(_row_bytes(buffer, kernel))
-                return f.at(address(buffer), f.mul(low if fetch.part == "this tile" else high, row)), f.mul(
-                    f.sub(high, low), row
-                )
+                return f.at(address(buffer), f.mul(low, row)), f.mul(f.sub(high, low), row)
 
             for nest in kernel.nests:
-                ahead = fetches.get(nest, [])
-                queue = (
-                    fetch_queue.write_queue(f, list(map(extent, ahead)))
-                    if ahead or isinstance(nest, Product)
-                    else "null"
-                )
-                streams = () if isinstance(nest, Product) else tuple(fetch.buffer.dtype.itemsize for fetch in ahead)
+                ahead = list(map(extent, fetches.get(nest, [])))
+                queue = fetch_queue.write_queue(f, ahead) if isinstance(nest, Product) else "null"
                 depth, steps = (0, 0) if is_whole else nest.cut(kernel.rows)
                 arguments: list[tuple[str, Int]] = [("ptr", address(b)) for b in emit_nest.buffers_of(nest)]
                 arguments += [("i64", e.index(symbol.dim)) for symbol in nest.stage.symbols]
                 arguments += [("i64", f.mul(row, e.index(steps))) for row in (low, high)]
                 arguments += [("i1", f.compare("ne", low, start)), ("ptr", f.at(own, e.index(scratch.size)))]
-                f.call("void", self._function(nest, depth, streams), *arguments, ("ptr", queue))
+                f.call("void", self._function(nest, depth), *arguments, ("ptr", queue))
 
-    def _function(self, nest: Nest, depth: int, streams: tuple[int, ...]) -> str:
-        key = emit_nest.code_key(nest), depth, streams
+    def _function(self, nest: Nest, depth: int) -> str:
+        key = emit_nest.code_key(nest), depth
         if key not in self.functions:
             self.functions[key] = f"stage{len(self.functions)}"
-            emit_nest.emit(self.module, self.functions[key], nest, depth, streams)
+            emit_nest.emit(self.module, self.functions[key], nest, depth)
             if isinstance(nest, Product | Pack):
                 self.imports |= gemm.routines(self.target, nest.stage.out.dtype)
             elif isinstance(nest, Transpose):

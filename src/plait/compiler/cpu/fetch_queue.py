@@ -28,18 +28,3 @@ def take(f: Function, queue: str, lines: Int) -> tuple[str, str]:
     is_done = f.op(f"and i1 {has_more}, {f.compare('uge', following, end, 'ptr')}")
     f.store("ptr", f.at(entry, f.select(is_done, 16, 0)), queue)
     return start, step
-
-
-class Streams:
-    """The ranges of a queue, fetched side by side as a loop goes along. `itemsizes` has one entry for each."""
-
-    def __init__(self, f: Function, queue: str, itemsizes: tuple[int, ...]) -> None:
-        self.f, self.itemsizes = f, itemsizes
-        self.positions = [f.variable("ptr", f.load("ptr", f.at(queue, 8 + 16 * n))) for n in range(len(itemsizes))]
-
-    def advance(self, elements: int) -> None:
-        for position, itemsize in zip(self.positions, self.itemsizes, strict=True):
-            start = position.get()
-            for offset in range(0, elements * itemsize, LINE):
-                self.f.prefetch(self.f.at(start, offset), nearest=True)
-            position.set(self.f.at(start, elements * itemsize))

@@ -156,10 +156,10 @@ def _tile(
     likely = estimate(rows)
     count = rows if isinstance(rows, int) else 1 << 30
     cycles = max(1, sum(nest.cycles for nest in nests)) / likely  # for each row
-    grain, least, row_bytes = 1, 1, 1
+    grain, least, row_bytes, heaviest = 1, 1, 1, max(nest.cycles for nest in nests)
     for nest in nests:
         depth, steps = nest.cut(rows)
-        if depth:
+        if depth and nest.cycles * 32 >= heaviest:  # a light nest can afford ragged tiles
             multiple, fewest = nest.wishes(nest.tiled[depth - 1])
             wanted = multiple // math.gcd(multiple, estimate(steps) if isinstance(steps, int) else 1)
             grain, least = max(grain, wanted), max(least, -(-fewest // estimate(steps)))
@@ -183,5 +183,6 @@ def _tile(
     tile = -(-per_chunk // (tiles * grain)) * grain
     if not isinstance(rows, int):
         chunks = dims.least(chunks, dims.ceil_divide(rows, grain * math.ceil(least_shared / cycles / grain)))  # type: ignore[assignment]
-    scratch = frozenset(nest.stage.out for nest in nests if len(nests) > 1 and not nest.crosses) & local
+    read = {buffer for nest in nests for buffer in nest.reads}  # only a reader has shown that it is cut by rows
+    scratch = frozenset(nest.stage.out for nest in nests if not nest.crosses) & read & local
     return Kernel(nests, rows, chunks, grain, tile, scratch)

@@ -1,6 +1,7 @@
 """A stage together with the way that the CPU runs it."""
 
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Literal
 
 from plait.base import dims
@@ -115,6 +116,7 @@ class Product(Nest):
         )
 
 
+@lru_cache(maxsize=4096)
 def aligned_rows(offset: Dim, axes: tuple[Var, ...], size: Dim) -> Dim:
     """The product of as many leading `axes` as walk through a buffer in equal blocks that do not overlap."""
     rows: Dim = 1

@@ -151,7 +151,8 @@ class Scheduler:
             written = stage.axes[-1]
             if dims.stride(stage.offset, written) == 1 and (read := _transposable(stage.value, written, stage)):
                 cycles = 2 * _REPACK_CYCLES * points // lanes
-                self.steps.append(Transpose(stage, _leading(stage.axes), cycles, read, written))
+                tiled = _leading(stage.axes)[: stage.axes.index(read) + 1]  # a tile needs a range of both axes
+                self.steps.append(Transpose(stage, tiled, cycles, read, written))
                 return
         choices = [*stage.over[::-1] * (not stage.is_running), *stage.axes[::-1], None]
         costs = {var: _cycles_per_point(stage, var, lanes) for var in choices}

@@ -77,7 +77,9 @@ class Native(Executable):
 
     def _caller(self, compiled: Compiled) -> Callable[..., Any]:
         graph, program, arena_bytes = self.graph, compiled.program, compiled.emitted.arena_bytes
-        source = Source(allocate=buffers.allocate, empty=np.empty, is_own=buffers.is_own, references=references)
+        source = Source(
+            allocate=buffers.allocate, empty=np.empty, is_own=buffers.is_own, Block=buffers.Block, references=references
+        )
         source.names |= {"launch": compiled.launch, "library": compiled.library, "general": partial(Native.run, self)}
         source.names["host"] = partial(_serve, compiled.emitted.host_steps, program.symbols)
         arrays = [f"a{n}" for n in range(len(graph.inputs))]
@@ -102,7 +104,7 @@ class Native(Executable):
             if n < len(program.outputs) and (old := program.outputs[n].overwrites):
                 position = program.inputs.index(old)
                 flag = next(out for out, each in self.reusable.items() if each == position)
-                new = f"a{position} if free{flag} and references(a{position}) == {ALONE + 1} and is_own(a{position}) else {new}"
+                new = f"a{position} if free{flag} and references(a{position}) == {ALONE + 1} and (type(a{position}.base) is Block or is_own(a{position})) else {new}"
             source.add(f"r{n} = {new}")
         names = dict(zip([*graph.inputs, *self.computed], arrays + results, strict=False))
         outputs = [names[value] for value in graph.outputs]

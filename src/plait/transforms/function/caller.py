@@ -97,16 +97,18 @@ def _write_call(source: Source, traced: Traced, inputs: list[str], outputs: list
     if not traced.written:
         return source.add(*reads, call)
     # Reading a variable can wait for its lock, so every lock is taken in one order, before anything is read.
-    locks = [source.name(cell.lock) for cell in sorted(cells, key=lambda cell: cell.order)]
+    locks = tuple(cell.lock for cell in sorted(cells, key=lambda cell: cell.order))
+    source.names |= {"locks": locks, "acquire": type(locks[0]).acquire, "release": type(locks[0]).release}
     written = [(out, cell, *cells[cell]) for out, cell in zip(traced.reusable, traced.written, strict=True)]
     take, commit = [], []
     for out, cell, value, name in written:
-        take += [f"{value} = {name}.stored(); {name}.value = None", f"free{out} = references({value}) == {ALONE}"]
+        take += [f"{value} = {name}.value; {name}.value = None", f"if {value} is None: {name}.stored()"]
+        take += [f"free{out} = references({value}) == {ALONE}"]
         new = f"Value({specs[out]}, device, r{out})"
         new = new if cell.spec.device is traced.device else f"{source.name(cell.spec.device)}.receive({new})"
         commit.append(f"if r{out} is not {value}.payload: {value} = {new}")
-    source.add(" = ".join([*[value for _, _, value, _ in written], "None"]), "held = 0", "try:")
-    source.add(*[f"{lock}.acquire(); held = {n + 1}" for n, lock in enumerate(locks)], *reads, *take, "try:", indent=1)
+    source.add(" = ".join([*[value for _, _, value, _ in written], "None"]), "held = []", "try:")
+    source.add("held += map(acquire, locks)", *reads, *take, "try:", indent=1)
     source.add(call, *commit, indent=2)
     source.add(
         "except BaseException as error:",
@@ -116,4 +118,4 @@ def _write_call(source: Source, traced: Traced, inputs: list[str], outputs: list
     source.add(f"if {outputs[-1]!r} in locals():", *[f"    {line}" for line in commit], "raise", indent=2)
     source.add("finally:")
     source.add(*[f"if {value} is not None: {name}.value = {value}" for _, _, value, name in written], indent=1)
-    source.add(*[f"if held > {n}: {lock}.release()" for n, lock in enumerate(locks)], indent=1)
+    source.add("[*map(release, locks[: len(held)])]", indent=1)
