@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeAlias
 
 from plait.base.errors import FailedPrecondition, is_ours
@@ -100,6 +100,19 @@ class Least(Pair):
         return least(substitute(self.left, bindings), substitute(self.right, bindings))
 
 
+def _division(swap: bool = False, remainder: bool = False) -> Callable[[Poly, Dim], Dim]:
+    def method(self: Poly, other: Dim) -> Dim:
+        if not isinstance(other, int | Poly):
+            return NotImplemented
+        a, b = (other, self) if swap else (self, other)
+        # Plait's own indices are never negative, even where that cannot be shown.
+        if isinstance(b, Poly) and not is_ours(sys._getframe(1)) and not (a >= 0 and b >= 0):
+            raise Undecidable(f"{a} cannot be divided by {b} until the function is called")
+        return a - b * _floor_divide(a, b) if remainder else _floor_divide(a, b)
+
+    return method
+
+
 class Poly:
     """A sum of monomials with integer coefficients, never a plain constant."""
 
@@ -108,7 +121,7 @@ class Poly:
     def __init__(self, terms: dict[Monomial, int]) -> None:
         self.terms = terms
         self.unknowns: frozenset[Atom] = _NOTHING.union(*[atom.unknowns for term in terms for atom in term])
-        self._hash = hash(frozenset(terms.items()))
+        self._hash = hash(frozenset([(term, 2 * factor) for term, factor in terms.items()]))  # -1 and -2 hash alike
 
     def __hash__(self) -> int:
         return self._hash
@@ -116,10 +129,12 @@ class Poly:
     def __eq__(self, other: object) -> bool:
         if type(other) is Poly and self.terms == other.terms:
             return True
+        if not isinstance(other, int | float | Poly):
+            return NotImplemented
         # To Plait's own code, unequal forms are unequal. A user's `if n == 1` must not silently take one branch.
-        if isinstance(other, int | Poly) and not is_ours(sys._getframe(1)):
-            return not (self > other or self < other)
-        return False
+        if is_ours(sys._getframe(1)) or (isinstance(other, float) and not other.is_integer()):
+            return False
+        return not self - (int(other) if isinstance(other, float) else other)
 
     def __add__(self, other: Dim) -> Dim:
         if not isinstance(other, int | Poly):
@@ -149,19 +164,12 @@ class Poly:
     def __rsub__(self, other: int) -> Dim:
         return -self + other
 
-    def __floordiv__(self, other: Dim) -> Dim:
-        return _floor_divide(self, other)
-
-    def __rfloordiv__(self, other: int) -> Dim:
-        return _floor_divide(other, self)
-
-    def __mod__(self, other: Dim) -> Dim:
-        return self - other * (self // other)
-
-    def __rmod__(self, other: int) -> Dim:
-        return other - self * (other // self)
+    __floordiv__, __rfloordiv__ = _division(), _division(swap=True)
+    __mod__, __rmod__ = _division(remainder=True), _division(swap=True, remainder=True)
 
     def __ge__(self, other: Dim) -> bool:
+        if not isinstance(other, int | Poly):
+            return NotImplemented
         if surely_at_most(other, self):
             return True
         if surely_at_most(self + 1, other):
@@ -169,13 +177,13 @@ class Poly:
         raise Undecidable(f"how {self} compares with {other} is not known until the function is called")
 
     def __gt__(self, other: Dim) -> bool:
-        return self >= other + 1
+        return self >= other + 1 if isinstance(other, int | Poly) else NotImplemented
 
     def __le__(self, other: Dim) -> bool:
-        return not self > other
+        return not self > other if isinstance(other, int | Poly) else NotImplemented
 
     def __lt__(self, other: Dim) -> bool:
-        return not self >= other
+        return not self >= other if isinstance(other, int | Poly) else NotImplemented
 
     def __bool__(self) -> bool:
         return self > 0 or self < 0
@@ -292,11 +300,24 @@ def least(a: Dim, b: Dim) -> Dim:
     # Take out what both share, which also leaves two sides that are never negative.
     first, second = terms(a), terms(b)
     shared = from_terms({term: min(first.get(term, 0), second.get(term, 0)) for term in first | second})
-    return shared + Least(*sorted((a - shared, b - shared), key=repr)).dim
+    a, b = a - shared, b - shared
+    for side, other in ((a, b), (b, a)):  # unnesting keeps a slice of a slice as short as one slice
+        for term, factor in terms(side).items():
+            if len(term) == 1 and isinstance(inner := term[0], Least):
+                left, right = (side + (part - inner.dim) * factor for part in (inner.left, inner.right))
+                if surely_at_most(other, left) or surely_at_most(other, right):
+                    return shared + least(right if surely_at_most(other, left) else left, other)
+    return shared + Least(*sorted((a, b), key=repr)).dim
 
 
 def greatest(a: Dim, b: Dim) -> Dim:
     return a + b - least(a, b)
+
+
+def ceiling(sizes: Iterable[Dim]) -> Dim:
+    """A size that none of these exceeds. It may be above the greatest, but it stays short however many they are."""
+    parts = list(map(terms, sizes))
+    return from_terms({term: max(part.get(term, 0) for part in parts) for term in {t: 0 for p in parts for t in p}})
 
 
 def ceil_divide(a: Dim, b: Dim) -> Dim:

@@ -7,9 +7,16 @@ from typing import Literal, Protocol
 from plait.base.dims import Shape, Var
 from plait.base.dtypes import DType
 from plait.base.errors import Error
-from plait.base.expr import Expr
+from plait.base.expr import Expr, constant
 
 Combine = Literal["add", "mul", "max", "min"]
+
+
+def neutral(combine: Combine, dtype: DType) -> Expr:
+    """The result of combining no terms."""
+    return constant(
+        {"add": 0, "mul": 1}[combine] if combine in ("add", "mul") else dtype.limits[combine == "min"], dtype
+    )
 
 
 class Source(Protocol):

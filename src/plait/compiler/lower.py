@@ -8,10 +8,10 @@ from plait.base import dims, dtypes, expr
 from plait.base.dims import Dim, Shape, Symbol
 from plait.base.dtypes import DType
 from plait.base.expr import Expr
-from plait.base.loops import Check, Loops, Write, loop_over
+from plait.base.loops import Check, Loops, Write, loop_over, neutral
 from plait.compiler import control, sharing
 from plait.compiler.order import overwrite_inputs
-from plait.compiler.program import PASSED, Buffer, LibraryCall, Program, Raise, Stage, Step
+from plait.compiler.program import PASSED, Buffer, LibraryCall, Program, Raise, Stage, Step, extent
 from plait.core.graph import Graph, Node
 from plait.core.value import Value
 from plait.primitives.views import inverse_order
@@ -113,12 +113,13 @@ class Block:
         return buffer
 
     def _write(self, buffer: Buffer, strides: Shape, write: Write) -> None:
-        if all(var.extent != 0 for var in write.axes):
+        if write.combine and extent(write.over) == 0 and buffer.size != 0:
+            write = Write(write.axes, write.index, neutral(write.combine, buffer.dtype))
+        if extent(write.axes + write.over) != 0:
             offset = dims.offset(write.index, strides)
             combine = write.combine if write.over or write.update else None
-            self.steps.append(
-                Stage(buffer, offset, write.axes, write.value, combine, write.over, write.update, self.line)
-            )
+            value = write.value + 0 if write.combine == "add" and not combine else write.value  # a sum is never -0.0
+            self.steps.append(Stage(buffer, offset, write.axes, value, combine, write.over, write.update, self.line))
 
     def _fill(self, shape: Shape, loops: Loops, order: Sequence[int] | None, may_take_over: bool = False) -> Lazy:
         """A buffer filled by the loops, with its axes in `order`. It may be the one that they begin by copying."""
@@ -170,4 +171,4 @@ class Block:
 def _in_order(write: Write, order: Sequence[int]) -> Write:
     """The write with its loops nested as the result's axes are laid out."""
     axes = [var for axis in order for var in write.axes if var in dims.unknowns(write.index[axis])]
-    return dataclasses.replace(write, axes=tuple(axes))
+    return dataclasses.replace(write, axes=tuple(dict.fromkeys(axes)))

@@ -11,7 +11,7 @@ T = TypeVar("T", bound=Hashable)
 
 
 def dependencies(steps: Sequence[Step]) -> dict[Step, list[Step]]:
-    """For each step, the earlier ones that it must wait for."""
+    """For each step, the earlier ones that it must wait for. A buffer's last writer stands for those before it."""
     writers: dict[Buffer, list[Step]] = defaultdict(list)
     readers: dict[Buffer, list[Step]] = defaultdict(list)
     last_effect: list[Step] = []
@@ -21,7 +21,7 @@ def dependencies(steps: Sequence[Step]) -> dict[Step, list[Step]]:
         for buffer in step.writes:
             if buffer.overwrites:
                 before += readers[buffer.overwrites] + last_effect
-            writers[buffer].append(step)
+            writers[buffer] = [step]
         for buffer in step.reads:
             readers[buffer].append(step)
         if step.has_effect:

@@ -77,7 +77,8 @@ class _Writer:
         f = self.module.function("entry", ["ptr %arguments"], "i1")
         f.do(f"%frame = alloca [{2 + len(self.symbols)} x i64]")
         extras = 2 + len(self.arguments)
-        on_stack = dims.surely_at_most(self.size, _STACK_BYTES) and not any(b.overwrites for b in program.outputs)
+        is_small = isinstance(self.size, int) and self.size <= _STACK_BYTES
+        on_stack = is_small and not any(b.overwrites for b in program.outputs)
         if on_stack:
             arena = f.reserve(f"[{self.size} x i8]", memory.ALIGNMENT)
         else:

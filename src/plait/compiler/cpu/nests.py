@@ -97,6 +97,9 @@ class Pack(Nest):
     def wishes(self, axis: Var) -> tuple[int, int]:
         return self.width, self.width
 
+    def rows_of(self, buffer: Buffer) -> Dim:
+        return 1  # a piece copies the whole of each panel that starts in it
+
 
 @dataclass(frozen=True, eq=False)
 class Product(Nest):

@@ -192,15 +192,14 @@ def _leading(axes: tuple[Var, ...]) -> tuple[Var, ...]:
 
 
 def _reach(value: Expr, var: Var) -> int:
-    """How far through memory the largest load in `value` moves as `var` goes from end to end, for each step."""
+    """How far through memory the largest load in `value` moves at the first step of `var`."""
     loads = [part for part in expr.walk([value]) if part.op == "load"]
     if not loads:
         return 0
     position = max(loads, key=lambda load: estimate(span(load))).position
-    last = max(1, estimate(var.extent) - 1)
     others = {atom: atom.likely if isinstance(atom, Symbol) else 0 for atom in dims.unknowns(position)}
-    moved = dims.substitute(position, others | {var: last}) - dims.substitute(position, others)
-    return abs(moved) // last if isinstance(moved, int) else 0
+    moved = dims.substitute(position, others | {var: 1}) - dims.substitute(position, others)
+    return abs(moved) if isinstance(moved, int) else 0
 
 
 def _is_outer(value: Expr, first: Var, second: Var) -> bool:

@@ -10,7 +10,7 @@ from plait.base import dims, dtypes, expr
 from plait.base.dims import Atom, Dim, Least, Quotient, Var
 from plait.base.dtypes import DType
 from plait.base.expr import Expr, Lookup
-from plait.base.loops import Combine
+from plait.base.loops import Combine, neutral
 from plait.compiler.llvm.builder import Function, Int, flags_for, mangled, vector, vector_of
 
 _INTRINSICS = {"sqrt": "sqrt", "fma": "fma", "abs": "fabs", "copysign": "copysign"}
@@ -53,8 +53,7 @@ def literal(constant: Expr) -> str:
 
 
 def identity(combine: Combine, dtype: DType) -> str:
-    start = {"add": 0, "mul": 1}.get(combine)
-    return literal(expr.constant(dtype.limits[combine == "min"] if start is None else start, dtype))
+    return literal(neutral(combine, dtype))
 
 
 def instruction(op: str, dtype: DType) -> str:
