@@ -1,11 +1,12 @@
 """What must run before what, and the reordering that lets a result overwrite an input."""
 
+import dataclasses
 import heapq
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import TypeVar
 
-from plait.compiler.program import Buffer, Stage, Step
+from plait.compiler.program import Buffer, Loop, Stage, Step
 
 T = TypeVar("T", bound=Hashable)
 
@@ -48,6 +49,24 @@ def in_order(before: Mapping[T, Iterable[T]]) -> list[T]:
                 heapq.heappush(ready, number)
     assert len(result) == len(items), "the steps wait for one another in a cycle"
     return result
+
+
+def hoist_invariants(step: Step) -> list[Step]:
+    """For a loop, the steps that would do the same on every trip, and then the loop without them."""
+    if not isinstance(step, Loop):
+        return [step]
+    (body,) = step.blocks
+    writes = Counter(buffer for each in body for buffer in each.writes)
+    changing = {*writes, *[buffer for each in body for buffer in each.reads if buffer not in step.operands]}
+    hoisted = []
+    for each in body:
+        is_plain = each.can_move and all(writes[b] == 1 and not b.home for b in each.writes)
+        if is_plain and changing.isdisjoint(each.reads):
+            hoisted.append(each)
+            changing.difference_update(each.writes)
+    operands = (*step.operands, *[buffer for each in hoisted for buffer in each.writes])
+    moved = set(hoisted)
+    return [*hoisted, dataclasses.replace(step, blocks=([s for s in body if s not in moved],), operands=operands)]
 
 
 def overwrite_inputs(steps: list[Step], pairs: Sequence[tuple[Buffer, Buffer]]) -> list[Step]:

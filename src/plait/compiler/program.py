@@ -54,6 +54,11 @@ class Step:
     def writes(self) -> list[Buffer]:
         return []
 
+    @property
+    def can_move(self) -> bool:
+        """Whether it may be taken out of a loop by itself."""
+        return not self.has_effect and not self.blocks
+
     def with_blocks(self, change: "Callable[[list[Step]], list[Step]]") -> "Step":
         """This step with each list of steps inside it changed."""
         return dataclasses.replace(self, blocks=tuple(map(change, self.blocks))) if self.blocks else self  # type: ignore[type-var]

@@ -23,7 +23,8 @@ Padding: TypeAlias = str | int | Sequence[int | Sequence[int]]
 def sliding_windows(x: Tensor, /, size: int, stride: int = 1, dilation: int = 1, axis: int = -1) -> Tensor:
     """The windows of `size` elements along an axis. That axis counts them, and a new last axis runs within each."""
     size, stride, dilation = (as_int(n, "a size, stride or dilation") for n in (size, stride, dilation))
-    return Tensor(views.window(x._value, axis=as_axis(axis, x.ndim), size=size, step=stride, dilation=dilation))
+    axis = as_axis(axis, x.ndim)
+    return pt.moveaxis(Tensor(views.window(x._value, axis=axis, windows=((size, stride, dilation),))), axis + 1, -1)
 
 
 def per_axis(given: Any, count: int, what: str, least: int = 1) -> tuple[int, ...]:
@@ -67,9 +68,7 @@ class Windows:
 
     def of(self, x: Tensor, fill: float = 0) -> Tensor:
         """The windows of `x`, as (batch, *places, *size, channels)."""
-        rank = len(self.sizes)
         if self.is_padded:
             x = pt.pad(x, [(0, 0), *self.padding, (0, 0)], constant_values=fill)
-        for axis, geometry in enumerate(zip(self.sizes, self.strides, self.dilations, strict=True), 1):
-            x = sliding_windows(x, *geometry, axis)
-        return pt.moveaxis(x, rank + 1, -1)
+        windows = tuple(zip(self.sizes, self.strides, self.dilations, strict=True))
+        return Tensor(views.window(x._value, axis=1, windows=windows))

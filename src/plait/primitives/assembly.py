@@ -111,38 +111,41 @@ place = linear(
 )
 
 
-def _infer_fold(x: Spec, axis: int, length: Dim, step: int, dilation: int) -> Spec:
-    require_axes(x.with_shape(x.shape[:-1]), [axis])
+def _infer_fold(x: Spec, axis: int, windows: views.Windows, shape: Shape) -> Spec:
     require_kind(x.dtype, dtypes.NUMERIC)
-    size = x.shape[-1]
-    if not isinstance(size, int) or x.shape[axis] != views.window_count(length, size, step, dilation):
-        raise InvalidArgument(f"an axis of size {length} does not have {x.shape[axis]} such windows")
-    return x.with_shape(replaced(x.shape[:-1], axis, length))
+    result = x.with_shape(shape)
+    if not x.fits(wanted := views.window.infer(result, axis=axis, windows=windows)):
+        raise InvalidArgument(f"the windows of {result} are {wanted}")
+    return result
 
 
-def _fold_array(x: np.ndarray, axis: int, length: int, step: int, dilation: int) -> np.ndarray:
-    wide = dtypes.from_numpy(x.dtype).widened.dtype
-    result = np.zeros((*x.shape[:axis], length, *x.shape[axis + 1 : -1]), wide)
-    for tap in range(x.shape[-1]):
-        start = tap * dilation
-        result[(slice(None),) * axis + (slice(start, start + x.shape[axis] * step, step),)] += x[..., tap]
+def _fold_array(x: np.ndarray, axis: int, windows: views.Windows, shape: tuple[int, ...]) -> np.ndarray:
+    result = np.zeros(shape, dtypes.from_numpy(x.dtype).widened.dtype)
+    places = views.window_array(result, axis, windows)
+    for tap in np.ndindex(*[size for size, _, _ in windows]):
+        key = (*[slice(None)] * (axis + len(windows)), *tap)
+        places[key] += x[key]
     return result.astype(x.dtype, copy=False)
 
 
-def _fold_loops(x: Source, axis: int, length: Dim, step: int, dilation: int) -> Loops:
-    wide = x.dtype.widened
-    clear = Write(*loop_over(replaced(x.shape[:-1], axis, length)), expr.constant(0, wide))
-    axes, index = loop_over(x.shape)
-    add = Write(axes, views.window_index(index, axis, step, dilation), cast_expr(x(index), wide), "add", update=True)
-    return Loops(wide, [clear, add], lambda total: cast_expr(total, x.dtype))
+def _fold_loops(x: Source, axis: int, windows: views.Windows, shape: Shape) -> Loops:
+    wide, (axes, index) = x.dtype.widened, loop_over(x.shape)
+    target, term = views.window_index(index, axis, windows), cast_expr(x(index), wide)
+    if all(size == step and gap == 1 for size, step, gap in windows) and dims.product(shape) == dims.product(x.shape):
+        writes = [Write(axes, target, term + 0)]  # each place is in exactly one window
+    else:
+        writes = [Write(*loop_over(shape), expr.constant(0, wide)), Write(axes, target, term, "add", update=True)]
+    return Loops(wide, writes, lambda total: cast_expr(total, x.dtype))
 
 
-# The transpose of `window`: it adds each window back where it came from.
+# The transpose of `window`: it adds each window back where it came from, in a tensor of that `shape`.
 fold = linear(
     "fold",
-    lambda cotangent, x, length, **attrs: [views.window(cotangent, size=x.shape[-1], **attrs)],
+    lambda cotangent, x, axis, windows, shape: [views.window(cotangent, axis=axis, windows=windows)],
     infer=_infer_fold,
     kernel=_fold_array,
-    batch=lambda inputs, batched, size, axis, **attrs: fold(inputs[0], axis=axis + 1, **attrs),
+    batch=lambda inputs, batched, size, axis, windows, shape: fold(
+        inputs[0], axis=axis + 1, windows=windows, shape=(size, *shape)
+    ),
     loops=_fold_loops,
 )

@@ -146,38 +146,48 @@ slice_ = linear(
 )
 
 
+Windows = tuple[tuple[int, int, int], ...]
+"""For each of some consecutive axes: a window's size, the step to the next window, and the gap within one."""
+
+
 def window_count(length: Dim, size: int, step: int, dilation: int) -> Dim:
     if min(size, step, dilation) < 1:
         raise InvalidArgument("a window's size, step and dilation must be at least 1")
     return dims.greatest(length - (size - 1) * dilation + step - 1, 0) // step
 
 
-def _infer_window(x: Spec, axis: int, size: int, step: int, dilation: int) -> Spec:
-    require_axes(x, [axis])
-    return x.with_shape((*replaced(x.shape, axis, window_count(x.shape[axis], size, step, dilation)), size))
+def windowed_shape(shape: Shape, axis: int, windows: Windows) -> Shape:
+    counts = [window_count(length, *each) for length, each in zip(shape[axis:], windows, strict=False)]
+    return (*shape[:axis], *counts, *[size for size, _, _ in windows], *shape[axis + len(windows) :])
 
 
-def _window_array(x: np.ndarray, axis: int, size: int, step: int, dilation: int) -> np.ndarray:
-    shape: Any = (*replaced(x.shape, axis, window_count(x.shape[axis], size, step, dilation)), size)
-    strides: Any = (*replaced(x.strides, axis, x.strides[axis] * step), x.strides[axis] * dilation)
+def _infer_window(x: Spec, axis: int, windows: Windows) -> Spec:
+    require_axes(x, range(axis, axis + len(windows)))
+    return x.with_shape(windowed_shape(x.shape, axis, windows))
+
+
+def window_array(x: np.ndarray, axis: int, windows: Windows) -> np.ndarray:
+    steps, gaps = ([stride * each[n] for stride, each in zip(x.strides[axis:], windows, strict=False)] for n in (1, 2))
+    shape: Any = windowed_shape(x.shape, axis, windows)
+    strides = (*x.strides[:axis], *steps, *gaps, *x.strides[axis + len(windows) :])
     plain = x if x.dtype.isbuiltin == 1 else x.view(f"u{x.itemsize}")  # as_strided cannot describe bfloat16
-    return np.lib.stride_tricks.as_strided(plain, shape, strides, writeable=False).view(x.dtype)
+    return np.lib.stride_tricks.as_strided(plain, shape, strides).view(x.dtype)
 
 
-def window_index(index: Shape, axis: int, step: int, dilation: int) -> Shape:
-    return replaced(index[:-1], axis, index[axis] * step + index[-1] * dilation)
+def window_index(index: Shape, axis: int, windows: Windows) -> Shape:
+    taps = axis + len(windows)
+    inner = [index[axis + n] * step + index[taps + n] * gap for n, (_, step, gap) in enumerate(windows)]
+    return (*index[:axis], *inner, *index[taps + len(windows) :])
 
 
-# Sliding windows along one axis: that axis counts the windows, and a new last one runs within each.
+# Sliding windows over the axes from `axis` on: those axes count the windows, and as many after them run within each.
 window = linear(
     "window",
-    lambda cotangent, x, axis, size, step, dilation: [
-        PRIMITIVES["fold"](cotangent, axis=axis, length=x.shape[axis], step=step, dilation=dilation)
-    ],
+    lambda cotangent, x, axis, windows: [PRIMITIVES["fold"](cotangent, axis=axis, windows=windows, shape=x.shape)],
     infer=_infer_window,
-    kernel=_window_array,
-    batch=lambda inputs, batched, _, axis, **attrs: window(inputs[0], axis=axis + 1, **attrs),
-    element=lambda index, x, axis, size, step, dilation: x(window_index(index, axis, step, dilation)),
+    kernel=window_array,
+    batch=lambda inputs, batched, size, axis, windows: window(inputs[0], axis=axis + 1, windows=windows),
+    element=lambda index, x, axis, windows: x(window_index(index, axis, windows)),
     is_view=True,
 )
 

@@ -35,6 +35,10 @@ class Nest(Step):
     def crosses(self) -> bool:
         return bool(self.tiled) and self.tiled[0] in self.stage.over
 
+    @property
+    def can_move(self) -> bool:
+        return not self.crosses  # it must stay in one block with the nest that combines its partial results
+
     @cached_property
     def rows(self) -> Dim:
         """The most pieces that it can be cut into."""

@@ -17,8 +17,8 @@ from plait.compiler.cpu.target import host
 from plait.compiler.llvm.builder import Function, Int, Module
 
 # The pool's memory, in 64-bit words. What different threads write is kept 128 bytes apart.
-_THREADS, _BUSY, _KERNEL, _FRAME, _LEFT, _SLOTS, _SLOT_WORDS = 0, 16, 32, 33, 48, 64, 32
-_RANGE, _ASLEEP, _LOCK = 0, 16, 17
+_THREADS, _BUSY, _LEFT, _SLOTS, _SLOT_WORDS = 0, 16, 32, 48, 32
+_RANGE, _KERNEL, _FRAME, _ASLEEP, _LOCK = 0, 1, 2, 16, 17
 
 _SPINS_BEFORE_YIELD = 4096
 _SPINS_BEFORE_SLEEP = 16_384
@@ -27,7 +27,8 @@ _SPINS_BEFORE_SLEEP = 16_384
 class Pool:
     def __init__(self, threads: int) -> None:
         self.threads = threads
-        self._words = np.zeros(_SLOTS + _SLOT_WORDS * threads, np.int64)
+        self._words = np.zeros(_SLOTS + _SLOT_WORDS * threads + 16, np.int64)
+        self._words = self._words[-self._words.ctypes.data % 128 // 8 :]
         self._words[_THREADS] = 1
         self.address = self._words.ctypes.data
         self._starting = threading.Lock()
@@ -116,7 +117,7 @@ def _write_work(module: Module) -> None:
             rest = f.add(word, f.select(is_own, 1, -(1 << 32)))
             attempt = f.op(f"cmpxchg ptr {slot}, i64 {word}, i64 {rest} seq_cst seq_cst")
             with f.when(f.op(f"extractvalue {{i64, i1}} {attempt}, 1")):
-                kernel, frame = f.load("ptr", _word(f, _KERNEL)), f.load("ptr", _word(f, _FRAME))
+                kernel, frame = (f.load("ptr", f.at(slot, word, "i64")) for word in (_KERNEL, _FRAME))
                 f.do(f"call void {kernel}(ptr {frame}, i64 {f.select(is_own, front, f.sub(back, 1))}, i64 %thread)")
                 f.op(f"atomicrmw sub ptr {_word(f, _LEFT)}, i64 1 seq_cst")
 
@@ -131,12 +132,12 @@ def _write_parallel(module: Module) -> None:
         with f.loop(0, "%chunks") as chunk:
             f.do(f"call void %kernel(ptr %frame, i64 {chunk}, i64 0)")
         f.leave()
-    f.store("ptr", "%kernel", _word(f, _KERNEL))
-    f.store("ptr", "%frame", _word(f, _FRAME))
     f.store("i64", "%chunks", _word(f, _LEFT))
     with f.loop(0, threads) as countdown:
         thread = f.sub(f.sub(threads, 1), countdown)
         front, back = (f.div(f.mul(n, "%chunks"), threads) for n in (thread, f.add(thread, 1)))
+        f.store("ptr", "%kernel", _word(f, _KERNEL, thread))
+        f.store("ptr", "%frame", _word(f, _FRAME, thread))
         _swap(f, _word(f, _RANGE, thread), f.add(front, f.mul(back, 1 << 32)))
         asleep = _word(f, _ASLEEP, thread)
         with f.when(f.compare("ne", _read(f, asleep), 0)), f.when(f.compare("ne", _swap(f, asleep, 0), 0)):

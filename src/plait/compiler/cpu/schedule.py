@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 
 from plait.base import dims, dtypes, expr
 from plait.base.dims import Symbol, Var, estimate
@@ -15,6 +15,7 @@ from plait.compiler.contraction import Contraction, matrix_strides
 from plait.compiler.cpu import gemm
 from plait.compiler.cpu.nests import Loops, Nest, Pack, Product, Transpose
 from plait.compiler.cpu.target import Target
+from plait.compiler.order import hoist_invariants
 from plait.compiler.program import Buffer, Stage, Step, extent, span
 
 PARALLEL_CYCLES = 10_000
@@ -30,17 +31,19 @@ def chunks_symbol(partials: Buffer) -> Symbol:
 
 
 class Scheduler:
-    def __init__(self, target: Target, numbers: "itertools.count[int] | None" = None) -> None:
-        self.target, self.numbers = target, numbers or itertools.count()
+    def __init__(self, target: Target, outer: "Scheduler | None" = None) -> None:
+        self.target, self._may_fuse = target, outer is not None
+        self.numbers: Iterator[int] = outer.numbers if outer else itertools.count()
         self.steps: list[Step] = []
         self._copies: dict[Hashable, Buffer] = {}
 
     def run(self, steps: list[Step]) -> list[Step]:
+        self._may_fuse |= len(steps) > 2
         for step in steps:
             if isinstance(step, Stage):
                 self._add(step)
             else:
-                self.steps.append(step.with_blocks(lambda block: Scheduler(self.target, self.numbers).run(block)))
+                self.steps += hoist_invariants(step.with_blocks(lambda block: Scheduler(self.target, self).run(block)))
         return self.steps
 
     def _add(self, stage: Stage) -> None:
@@ -90,11 +93,8 @@ class Scheduler:
         cycles = batch * m * k * -(-n // target.lanes(dtype))
         is_k_major = _is_outer(parts.a, parts.k, parts.m)
         b_is_large = k * n * dtype.itemsize > target.l2_bytes // 2
-        if (
-            batch == 1
-            and cycles > PARALLEL_CYCLES
-            and k >= max(128, 4 * m * n // (m + n), max(m, n) * (1 if is_k_major else 4))
-        ):
+        is_deep = k >= max(128, 4 * m * n // (m + n), m, n) and (is_k_major or m < 8 * height)
+        if batch == 1 and cycles > PARALLEL_CYCLES and is_deep:
             cut = parts.k
         elif batch == 1 and n >= 2 * width and ((b_is_large and 2 * n >= m) or m < 4 * height):
             cut = parts.n
@@ -109,14 +109,11 @@ class Scheduler:
             a = laid_out(a, parts.k, parts.m) if is_k_major else laid_out(a, parts.m, parts.k)
         if 1 not in (matrix_strides(b, parts.k, parts.n) or ()):
             b = laid_out(b, parts.n, parts.k) if _is_outer(b, parts.n, parts.k) else laid_out(b, parts.k, parts.n)
-        is_shared = cut is parts.m and b.unknowns.isdisjoint(parts.batch) and batch * m >= 32 * height
-        panels = (
-            "packed"
-            if is_shared
-            else "direct"
-            if dims.stride(b.position, parts.n) == 1 and m < 8 * height
-            else "copied"
-        )
+        is_direct = dims.stride(b.position, parts.n) == 1 and m < 8 * height
+        # Fusion may leave tiles of very few rows, and each would copy the panels again.
+        is_reused = batch * m >= 32 * height or (self._may_fuse and not (is_direct and n % target.lanes(dtype) == 0))
+        is_shared = cut is parts.m and b.unknowns.isdisjoint(parts.batch) and is_reused
+        panels = "packed" if is_shared else "direct" if is_direct else "copied"
         if is_shared:
             b = self._packed(b, parts, width, stage.line)
         stage = split_divisions(dataclasses.replace(stage, value=a * b), keep=(parts.m, parts.n, parts.k))

@@ -11,6 +11,7 @@ from plait.base import dims, dtypes
 from plait.base.cache import Cache
 from plait.base.errors import Unimplemented
 from plait.base.ownership import ALONE, references
+from plait.compiler.generalize import generalize
 from plait.core.context import LOCAL, STATISTICS, Context
 from plait.core.graph import Graph, Node, attr_key
 from plait.core.handler import Attrs, Device, Executable, Lowered, Values
@@ -79,7 +80,8 @@ class Cpu(Device):
             if can_compile(graph) and (not graph.is_static or _is_large(graph)):
                 from plait.devices.cpu.native import Native  # loads LLVM
 
-                native = Native(self, graph, {}, takes_payloads=True)
+                general = generalize(graph)
+                native = general.derived.setdefault((self, Native), Native(self, general, {}, takes_payloads=True))
                 graph.derived[self] = lambda *arrays: native.run(*arrays)
             else:
                 graph.derived[self] = reference.straight_line(graph)

@@ -1,0 +1,32 @@
+# Each target sets up what it needs in .venv. PYTHON chooses the interpreter, and ARGS goes to the program.
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test test-interop lint bench
+
+demo: .venv/base.ready
+	$(BIN)/python examples/train_lm.py $(ARGS)
+
+test: .venv/dev.ready
+	$(BIN)/python -m pytest -n auto --maxprocesses 8 --ignore tests/interop $(ARGS)
+
+test-interop: .venv/dev.ready .venv/interop.ready
+	$(BIN)/python -m pytest tests/interop $(ARGS)
+
+lint: .venv/dev.ready
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/peers.ready
+	$(BIN)/python -m benchmarks $(ARGS)
+
+.venv/base.ready: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --editable .
+	touch $@
+
+.venv/%.ready: .venv/base.ready
+	$(BIN)/python -m pip install --quiet --editable ".[$*]"
+	touch $@
