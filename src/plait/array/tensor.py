@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
+from plait.base.builtin import allocator
 from plait.base.dtypes import DType
 from plait.base.errors import Error, InvalidArgument
 from plait.core import context, scope
@@ -126,3 +127,6 @@ class Tensor(Operators):
             contents = "<no value>"
         contents = contents if len(contents) < 1800 else f"{contents[:1800]}..."
         return f"{name}({contents}, shape={self.shape}, dtype={self.dtype}, device={self.device.short_name})"
+
+
+blank_tensor = allocator(Tensor)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from functools import lru_cache
-from types import CodeType
+from types import CodeType, FunctionType
 from typing import Any
 
 
@@ -22,8 +22,8 @@ class Source:
         self.lines.extend("    " * indent + line for line in lines)
 
     def build(self, parameters: Iterable[str]) -> Callable[..., Any]:
-        exec(_compile("\n    ".join([f"def generated({', '.join(parameters)}):", *self.lines])), self.names)
-        return self.names.pop("generated")  # left there, it would keep its own globals alive in a cycle
+        code = _compile("\n    ".join([f"def generated({', '.join(parameters)}):", *self.lines]))
+        return FunctionType(code.replace(), self.names)  # a copy, since Python tunes code to the globals that it meets
 
 
 def tuple_of(items: Iterable[str]) -> str:
@@ -32,4 +32,4 @@ def tuple_of(items: Iterable[str]) -> str:
 
 @lru_cache(maxsize=512)
 def _compile(text: str) -> CodeType:
-    return compile(text, "<plait generated>", "exec")
+    return next(c for c in compile(text, "<plait generated>", "exec").co_consts if isinstance(c, CodeType))

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from plait.base.builtin import allocator
 from plait.base.dims import Shape
 from plait.base.dtypes import DType
 from plait.core import dispatch
@@ -70,6 +71,10 @@ class Value:
 
     def __repr__(self) -> str:
         return f"Value({self.spec})"
+
+
+blank_value = allocator(Value)
+"""A value whose fields the caller must set, for the paths on which every call counts."""
 
 
 def full(spec: "Spec", fill: complex) -> Value:

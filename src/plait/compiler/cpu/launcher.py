@@ -1,34 +1,21 @@
-"""Makes an entry point callable as a Python builtin, which costs a fortieth of a call through ctypes."""
+"""Makes an entry point callable as a Python builtin."""
 
-import ctypes
 import struct
 from collections.abc import Callable
 from functools import cache
-from typing import Any
 
-from plait.compiler.cpu.pool import python_symbols
+from plait.base.builtin import FAST_CALL, builtin, python_symbols
 from plait.compiler.cpu.target import host
 from plait.compiler.llvm.builder import Module
 
 _HEAD = object.__basicsize__
 _ARRAY_DATA, _ARRAY_FLAGS, _C_CONTIGUOUS = _HEAD, _HEAD + 48, 1  # NumPy's PyArrayObject, which is a stable ABI
 _BYTES_DATA = bytes.__basicsize__ - 1
-_METH_FASTCALL = 0x80
 
 
 def launcher(entry: int, pool: int, checked: int, releases_gil: bool) -> Callable[..., bool]:
     """`launch(host, *arrays)`. It gives False, without running, unless the first `checked` arrays are contiguous."""
-    make = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
-    settings = struct.pack("4q", entry, pool, checked, releases_gil)
-    return make(("PyCFunction_NewEx", ctypes.pythonapi))(ctypes.addressof(_definition()), settings, None)
-
-
-@cache
-def _definition() -> Any:
-    name = ctypes.create_string_buffer(b"launch")
-    definition = (ctypes.c_void_p * 4)(ctypes.addressof(name), routines()["launch"], _METH_FASTCALL, None)
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object((name, definition)))  # builtins point here until the process ends
-    return definition
+    return builtin(routines()["launch"], FAST_CALL, struct.pack("4q", entry, pool, checked, releases_gil))
 
 
 @cache

@@ -13,6 +13,7 @@ from functools import cache
 
 import numpy as np
 
+from plait.base.builtin import keep_forever, python_symbols
 from plait.compiler.cpu.target import host
 from plait.compiler.llvm.builder import Function, Int, Module
 
@@ -33,7 +34,7 @@ class Pool:
         self.address = self._words.ctypes.data
         self._starting = threading.Lock()
         self._is_needed = False
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._words))  # the workers read it until the process ends
+        keep_forever(self._words)
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._restart)
 
@@ -57,10 +58,6 @@ class Pool:
         self._starting = threading.Lock()
         if self._is_needed:
             self._start_workers()
-
-
-def python_symbols(*names: str) -> dict[str, int]:
-    return {name: ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value or 0 for name in names}
 
 
 @cache
