@@ -11,6 +11,7 @@ import weakref
 import numpy as np
 import pytest
 
+import plait as pt
 from plait.base.errors import FailedPrecondition
 from plait.transforms.guards import Recorder, snapshot_key
 
@@ -153,6 +154,12 @@ CHANGES = [
     ("b = Box(k=1); b.me = b; ls = [b]; ls.append(ls)\nf = lambda: list(ls)[0].me.me.k", "b.k = 2"),
     ("def make(b): return lambda: b.k\nb = Box(k=1); f = wrap(Compiled(make(b)))", "b.k = 2"),
     ("m = Box(w=Opaque())\nf = lambda: flatten(m)", "m.w = Opaque()"),
+    ("ws = [Opaque()]; ws[0].k = 1\nf = lambda: [w.k for w in ws]", "ws[0].k = 2"),
+    ("d = {1: 0, 'k': 0}\nf = lambda: list(d)", "d = {True: 0, 'k': 0}"),
+    ("d = {(1, 2): 0}\nf = lambda: list(d)", "d[3] = 0"),
+    ("K = ((1, 2), int)\nf = lambda: K", "K = ((1, 2.0), int)"),
+    ("ls = [1, 2]\nf = lambda: (ls[1], list(ls))", "ls = (1, 3)"),
+    ("class M:\n g = staticmethod(lambda: 1)\nf = lambda: M.g()", "M.g = staticmethod(lambda: 2)"),
     ("m = Box(w=Opaque())\nf = lambda: flatten(m)", "m.b = Opaque()"),
     ("n = 'a b\"); x('; b = Box(**{n: 1}); d = {n: b}\nf = lambda: getattr(d[n], n)", "setattr(b, n, 2)"),
 ]
@@ -361,3 +368,138 @@ def test_snapshot_key():
     assert len(set(keys)) == len(keys)
     assert keys == [snapshot_key(value) for value in values()]
     assert len({snapshot_key(make()) for make in (list, dict, types.SimpleNamespace, Leaf) for _ in range(9)}) == 36
+
+
+# Real programs. Each defines `step(x)`, which is run both compiled and eagerly, before and after a change.
+MODEL = """
+import plait as pt
+from plait.nn import relu
+pt.random.seed(0)
+class Scaled(pt.nn.Linear):
+    pass
+class Descent(pt.optim.SGD):
+    pass
+class Net(pt.nn.Module):
+    def __init__(self):
+        self.body = pt.nn.Sequential(Scaled(3, 3), pt.nn.BatchNorm(3), pt.tanh)
+        self.head, self.history = pt.nn.Linear(3, 1), []
+    def __call__(self, x):
+        return self.head(relu(self.body(x))) * getattr(self, "gain", 1)
+def scaling(box):
+    return lambda x: x * box.k
+net, box = Net(), Box(k=2.0)
+loss = lambda net, x: pt.mean(pt.square(net(x) - 1))
+def train(x):
+    optimizer.update(pt.grad(loss)(net, x))
+    return net.head.weight + net.head.bias
+"""
+INFER = "step = lambda x: net(x)"
+ADAM = "optimizer = pt.optim.Adam(net, lr=0.1); step = train"
+LISTED = "ws = {}\nstep = lambda x: sum(n * w.sum() for n, w in enumerate({}, 1)) + x"
+PAIR = "pt.Variable(1.0), pt.Variable(2.0)"
+PROGRAM_CHANGES = [
+    (INFER, "net.eval()"),
+    (INFER, "net.body.layers[1].eps = 1.0"),
+    (INFER, "net.head = pt.nn.Linear(3, 1)"),
+    (INFER, "net.head.weight = pt.Variable(pt.ones((3, 1)))"),
+    (INFER, "net.head.bias = None"),
+    (INFER, "net.body.layers.reverse()"),
+    (INFER, "net.body.layers.pop()"),
+    (INFER, "net.body.layers[2].function = pt.sin"),
+    (INFER, "net.gain = 2"),
+    (INFER, "Net.gain = 2"),
+    (INFER, "net.body.layers[1].training = False"),
+    (INFER, "Scaled.__call__ = lambda self, x: x"),
+    (INFER, "relu = pt.nn.gelu"),
+    (INFER, "net = Net()"),
+    ("net.body = pt.nn.Sequential(scaling(box))\n" + INFER, "box.k = 3.0"),
+    ("Scaled.__call__ = lambda s, x: pt.nn.Linear.__call__(s, x) + s.k * x; Scaled.k = 1\n" + INFER, "Scaled.k = 2"),
+    ("step = pt.nn.Dropout(0.5)", "step.rate = 0.0"),
+    ("step = pt.nn.Dropout(0.5)", "step.eval()"),
+    ("g = pt.random.Generator(1)\nstep = lambda x: g.normal(x.shape)", "g.state = pt.random.Generator(2).state"),
+    ("step = lambda x: x + len(net.parameters())", "net.head.bias.trainable = False"),
+    ("step = lambda x: x + len(net.parameters())", "net.extra = pt.Variable(1.0)"),
+    (ADAM, "optimizer.lr = 0.5"),
+    (ADAM, "optimizer.lr = pt.optim.cosine_decay(0.5, 10)"),
+    (ADAM, "optimizer.eps = 1.0"),
+    (ADAM, "optimizer.betas = (0.0, 0.5)"),
+    (ADAM, "optimizer.update = lambda grads: None"),
+    (ADAM, "optimizer = pt.optim.SGD(net, lr=0.1)"),
+    (ADAM, "net.head.bias.trainable = False"),
+    (ADAM + "; optimizer.lr = pt.optim.warmup(lambda n, b=box: b.k, 1)", "box.k = 0.5"),
+    ("optimizer = Descent(net.parameters(), lr=0.1); step = train", "Descent.rule = lambda s, lr, n, w, g: [w + g]"),
+    ("g = pt.grad(scaling(box))\nstep = lambda x: g(x.sum())", "box.k = 3.0"),
+    ("step = pt.function(pt.function(scaling(box)))", "box.k = 3.0"),
+    ("Net.f = lambda s, x: x * s.k; net.k = 2; g = pt.grad(net.f)\nstep = lambda x: g(x.sum())", "net.k = 3"),
+    (LISTED.format(f"[{PAIR}]", "ws"), "ws.reverse()"),
+    (LISTED.format(f"[{PAIR}]", "ws"), "ws[0] = pt.Variable(5.0)"),
+    (LISTED.format(f"dict(zip('ab', [{PAIR}]))", "ws.values()"), "ws['a'] = ws.pop('a')"),
+    (LISTED.format("net.parameters()", "ws"), "ws.pop()"),
+    ("k = 2\nstep = lambda x: x * k", "k = pt.asarray(3.0)"),
+]
+UNSEEN = [
+    (INFER, "net.history.append(1); net.train()"),
+    (INFER, "net.head.weight.assign(pt.ones((3, 1))); net.body.layers = list(net.body.layers)"),
+    (INFER, "net.body.layers[1].eps = float(str(net.body.layers[1].eps))"),
+    (ADAM, "pt.tanh(pt.ones(7)); pt.nn.relu(pt.ones(7)); optimizer.betas = tuple(list(optimizer.betas))"),
+    ("g = pt.function(pt.sin)\nstep = lambda x: g(x) + g.__call__(x)", "g(pt.ones(2))"),
+    ("step = lambda x: pt.random.uniform(x.shape)", "pt.random.seed(5)"),
+]
+
+
+def two_calls(source, change, stage):
+    """What `step` gives before and after the change."""
+    scope = program(MODEL + source)
+    step, x = stage(scope["step"]), pt.asarray([[1.0, -2.0, 0.5], [0.0, 3.0, 2.0], [4.0, 1.0, -1.0]])
+    before = step(x).numpy()
+    exec(change, scope)
+    return np.stack([before, step(x).numpy()])
+
+
+@pytest.mark.parametrize(("source", "change"), PROGRAM_CHANGES)
+def test_a_compiled_program_follows_a_change(source, change):
+    expected = two_calls(source, change, lambda step: step)
+    assert not np.allclose(expected, two_calls(source, "pass", lambda step: step), atol=1e-3)
+    np.testing.assert_allclose(two_calls(source, change, pt.function), expected, atol=1e-4)
+
+
+@pytest.mark.parametrize(("source", "change"), UNSEEN)
+def test_a_compiled_program_is_not_traced_again_without_need(source, change):
+    traces = []
+
+    def counted(step):
+        return pt.function(lambda x: (traces.append(1), step(x))[1])
+
+    expected = two_calls(source, change, lambda step: step)
+    np.testing.assert_allclose(two_calls(source, change, counted), expected, atol=1e-4)
+    assert len(traces) == 1
+
+
+def test_plaits_own_functions_need_no_facts(monkeypatch):
+    scope = program(MODEL + "f = lambda: pt.nn.gelu(pt.random.uniform((2,)) @ pt.ones((2, 2)))")
+    with Recorder(scope["f"], {}, leaf_type=pt.Tensor, opaque_types=(pt.Variable,)) as recorder:
+        scope["f"]()
+    guard = recorder.guard()
+    monkeypatch.setattr(pt.nn, "gelu", None)
+    assert guard.check() == ()
+    scope["pt"] = np
+    assert guard.explain().startswith("the global pt")
+
+
+def test_an_unseeded_generator_made_while_tracing_raises():
+    with pytest.raises(FailedPrecondition, match="drew random numbers"):
+        pt.function(lambda: pt.random.Generator().uniform())()
+
+
+def test_a_dropped_model_is_freed():
+    scope = program(MODEL + INFER)
+    step = pt.function(scope["step"])
+    step(pt.ones((3, 3)))
+    net = scope.pop("net")
+    modules, weight = [weakref.ref(module) for module in net.modules()], weakref.ref(net.head.weight._cell)
+    del net
+    gc.collect()
+    assert not any(module() for module in modules)
+    del step
+    gc.collect()
+    assert weight() is None

@@ -25,6 +25,8 @@ class Draws:
     def watch_new_objects(self) -> None:
         """NumPy's draws raise no profile event, so keep the state of each generator that the trace can reach."""
         known = self._facts.known
+        if len(known) == self._examined:
+            return
         if (module := sys.modules.get("numpy.random")) and hasattr(module, "RandomState"):
             for node in islice(reversed(known.values()), len(known) - self._examined):
                 if issubclass(type(node.value), (module.Generator, module.RandomState, module.BitGenerator)):

@@ -5,7 +5,7 @@ import dataclasses
 import marshal
 import threading
 from collections import OrderedDict, deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from enum import Enum, auto
 from types import FunctionType, MappingProxyType, MemberDescriptorType, MethodType, ModuleType, SimpleNamespace
@@ -13,12 +13,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from plait.transforms.guards.keys import is_a, is_scalar
+from plait.transforms.guards.keys import is_a, is_frozen
+from plait.transforms.guards.origin import is_constant
 
 MISSING: Any = object()
 BUFFERS = (np.ndarray, bytearray, array.array)
 _VIEWS: tuple[type, ...] = (type({}.keys()), type({}.values()), type({}.items()))
 _SEQUENCES = (list, tuple, set, frozenset, deque, *_VIEWS)
+_BY_TYPE = (dict, SimpleNamespace, MethodType, slice, *_SEQUENCES, *BUFFERS)
 
 
 class Match(Enum):
@@ -26,6 +28,7 @@ class Match(Enum):
 
     VALUE = auto()
     IDENTITY = auto()
+    VARIABLE = auto()  # by identity too, and only its public fields are read
     TYPE = auto()  # containers and records: a fresh one with the same contents will do
     LEAF = auto()
 
@@ -41,8 +44,10 @@ class Node:
         self.children: dict[tuple[str, Any], Node] = {}
         self.items: Any = contents(value) if inspect else None
         self.attributes = _attributes(value) if inspect else {}
+        if match is Match.VARIABLE:
+            self.attributes = {name: held for name, held in self.attributes.items() if not name.startswith("_")}
         self.cells: dict[int, object] = {}
-        if type(value) is FunctionType:
+        if inspect and type(value) is FunctionType:
             for index, cell in enumerate(value.__closure__ or ()):
                 with suppress(ValueError):  # the cell is empty
                     self.cells[index] = cell.cell_contents
@@ -66,7 +71,7 @@ class Facts:
         self.compares_identity = False  # whether it matters that two containers are distinct
 
     def root(self, value: object, label: str) -> Node:
-        if id(value) in self.known and self.known[id(value)].match is Match.IDENTITY:
+        if id(value) in self.known and self.known[id(value)].match is not Match.TYPE:
             return self.known[id(value)]
         node = self._node(value)
         node.label = node.label or label
@@ -83,15 +88,17 @@ class Facts:
         if id(value) in self.known:
             return self.known[id(value)]
         kind = type(value)
-        if issubclass(kind, self.opaque_types):
-            return Node(value, Match.IDENTITY, inspect=False)
-        if issubclass(kind, self.leaf_type):
-            return Node(value, Match.LEAF, inspect=False)
-        if is_scalar(value) or (kind is tuple and all(map(is_scalar, value))):  # type: ignore[call-overload]
+        if is_frozen(value):
             return Node(value, Match.VALUE, inspect=False)
-        by_type = (dict, SimpleNamespace, MethodType, slice, *_SEQUENCES, *BUFFERS)
-        is_record = dataclasses.is_dataclass(kind) and kind.__eq__ is not object.__eq__
-        match = Match.TYPE if is_record or issubclass(kind, by_type) else Match.IDENTITY
+        if issubclass(kind, self.leaf_type):
+            if not issubclass(kind, self.opaque_types):
+                return Node(value, Match.LEAF, inspect=False)
+            match = Match.VARIABLE
+        elif issubclass(kind, self.opaque_types) or is_constant(value):
+            return Node(value, Match.IDENTITY, inspect=False)
+        else:
+            is_record = dataclasses.is_dataclass(kind) and kind.__eq__ is not object.__eq__
+            match = Match.TYPE if is_record or issubclass(kind, _BY_TYPE) else Match.IDENTITY
         node = self.known[id(value)] = Node(value, match, inspect=True)
         return node
 
@@ -117,15 +124,23 @@ def dump(items: Any) -> bytes:
 
 
 def contents(value: Any) -> Any:
-    """A container's items as a new list or dict, read without running a subclass's code; None for other objects."""
-    kind = type(value)
+    """A container's items as a new list or dict; None for other objects."""
+    copy = copier(type(value))
+    return copy and copy(value)
+
+
+def copier(kind: type) -> Callable[[Any], Any] | None:
+    """What gives the `contents` of such a container, without running a subclass's code."""
+    if issubclass(kind, list):
+        return list.copy
     if kind is MappingProxyType:
-        return dict(value)
+        return dict
     if issubclass(kind, dict):
-        return dict(OrderedDict.items(value) if issubclass(kind, OrderedDict) else dict.items(value))
+        items: Any = OrderedDict.items if issubclass(kind, OrderedDict) else dict.items
+        return lambda value: dict(items(value))
     if issubclass(kind, _SEQUENCES):
         base: Any = next(base for base in _SEQUENCES if issubclass(kind, base))
-        return list(value if base in _VIEWS else base.__iter__(value))
+        return list if kind is base or base in _VIEWS else lambda value: list(base.__iter__(value))
     return None
 
 

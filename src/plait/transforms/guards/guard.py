@@ -1,30 +1,25 @@
 """Turn facts into one straight-line function that checks them all."""
 
+import math
 import reprlib
 import weakref
 from collections.abc import Callable
+from contextlib import suppress
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
+import numpy as np
+
 from plait.base.errors import FailedPrecondition
-from plait.transforms.guards.facts import (
-    MISSING,
-    Fact,
-    Facts,
-    Match,
-    Node,
-    class_member,
-    contents,
-    dump,
-    holds_bytes,
-    raw_dict,
-)
+from plait.transforms.guards.facts import MISSING, Fact, Facts, Match, Node, class_member, dump, holds_bytes, raw_dict
 from plait.transforms.guards.keys import is_scalar, snapshot_key
+from plait.transforms.guards.origin import is_constant
 
 # How each kind of read is written in the check, and in a message.
 READS = {
     "attr": ("{owner}.{name}", "{owner}.{key}"),
     "member": ("class_member({owner}, {key})", "{owner}.{key}"),
+    "declared": ("{owner}.__dict__[{key}]", "{owner}.{key}"),
     "own": ("{key} in {owner}.__dict__", "whether {owner}.{key} is set"),
     "hasattr": ("hasattr({owner}, {key})", "whether {owner}.{key} is set"),
     "names": ("tuple({owner}.__dict__)", "the attribute names of {owner}"),
@@ -32,7 +27,7 @@ READS = {
     "has": ("{key} in {owner}", "whether {owner}[{key!r}] is set"),
     "keys": ("tuple({owner})", "list({owner})"),
     "len": ("len({owner})", "len({owner})"),
-    "contents": ("contents({owner})", "{owner}"),
+    "contents": ("{key}({owner})", "{owner}"),
     "cell": ("{owner}.__closure__[{key}].cell_contents", "{key}"),
     "context": ("{owner}.get(MISSING)", "{owner}.get()"),
     "referent": ("{owner}()", "{owner}()"),
@@ -44,6 +39,8 @@ READS = {
     "tolist": ("{owner}.tolist()", "{owner}"),
     "position": ("True", "the position of the iterator {owner}"),  # it cannot be read, so it never matches
 }
+_UNPACKED = {"keys": "{owner}", "names": "{owner}.__dict__"}
+_PRESENCE = ("own", "has", "hasattr")  # only an absence is ever recorded
 _UNSHOWN = ("holds", "dump", "bytes", "tobytes", "position")
 _LONGEST_PATH = 200
 
@@ -95,71 +92,101 @@ class _Program:
             "__name__": __name__,
             "MISSING": MISSING,
             "is_leaf": lambda value: isinstance(value, leaf_type) and not isinstance(value, opaque_types),
-            **{
-                helper.__name__: helper
-                for helper in (class_member, contents, dump, holds_bytes, raw_dict, snapshot_key)
-            },
+            **{helper.__name__: helper for helper in (class_member, dump, holds_bytes, raw_dict, snapshot_key)},
         }
+        self._constants: dict[int, str] = {}
         self._attributes: dict[str, str] = {}
         self._tests: list[tuple[str, str, str]] = []  # a variable, its expression, and when it fails
+        self._quick: list[str] = []  # the same tests, in a form that need not say which one failed
         self._leaves: list[str] = []
         variables: dict[Node, str] = {}
         paths: dict[Node, str] = {}
-        for fact in facts.log:
+        names = {(fact.owner, fact.read, fact.key): f"v{index}" for index, fact in enumerate(facts.log)}
+        self._assigned: set[str] = set()
+        for fact, variable in zip(facts.log, names.values(), strict=True):
             owner, found = fact.owner, fact.found
             for node in (owner, found):
                 if node.label is not None and node not in variables and (node is owner or node.match is Match.TYPE):
                     variables[node], paths[node] = self._constant(node.value), node.label
-            variable = f"v{len(self._tests)}"
-            failure = f"{variable} is not {variables[found]}" if found in variables else self._differs(variable, found)
+            if found not in variables and _is_pinned(found):
+                variables[found] = self._constant(found.value)
+            failure = f"{variable} is not {variables[found]}" if found in variables else self._differs(variable, fact)
             self._tests.append((variable, self._expression(fact, variables[owner]), failure))
+            self._quick += self._quick_lines(fact, variables[owner], _item_variables(fact, names))
             variables.setdefault(found, variable)
             path, noun = _path(fact, paths[owner])
             paths.setdefault(found, path[-_LONGEST_PATH:])
             self.descriptions.append((noun + path, None if fact.read in _UNSHOWN else _describe(found.value)))
         replaceable = [name for node, name in variables.items() if node.match is Match.TYPE]
         if facts.compares_identity and len(replaceable) > 1:
-            ids = ", ".join(f"id({name})" for name in replaceable)
-            self._tests.append(("distinct", f"len({{{ids}}})", f"distinct != {len(replaceable)}"))
+            count = f"len({{{', '.join(f'id({name})' for name in replaceable)}}})"
+            self._tests.append(("distinct", count, f"distinct != {len(replaceable)}"))
+            self._quick.append(f"if {count} != {len(replaceable)}: return")
             self.descriptions.append(("which containers are the same object", None))
 
+    def _quick_lines(self, fact: Fact, owner: str, items: list[str] | None) -> list[str]:
+        """The latest test in as few bytecodes as will do."""
+        variable, expression, failure = self._tests[-1]
+        if items:  # unpacking checks the length, and reads every item
+            self._assigned.update(items)
+            return [f"[{', '.join(items)}] = {owner}"]
+        if fact.read in _UNPACKED and fact.found.match is Match.VALUE:
+            keys = {f"k{index}": key for index, key in enumerate(fact.found.value)}
+            tests = [f"if {self._unequal(name, key)}: return" for name, key in keys.items()]
+            return [f"[{', '.join(keys)}] = {_UNPACKED[fact.read].format(owner=owner)}", *tests]
+        if variable in self._assigned:
+            return [f"if {failure}: return"]
+        if fact.found.match is Match.VALUE or _is_pinned(fact.found):  # no later test needs the variable
+            return [f"if {failure.replace(variable, f'({expression})')}: return"]
+        return [f"{variable} = {expression}", f"if {failure}: return"]
+
     def _constant(self, value: object) -> str:
-        name = f"c{len(self._namespace)}"
+        name = self._constants.setdefault(id(value), f"c{len(self._constants)}")
         self._namespace[name] = value
         return name
 
     def _expression(self, fact: Fact, owner: str) -> str:
+        if fact.read == "cell" and fact.owner.label is not None:  # a root is held anyway, and so may its cells be
+            return f"{self._constant(fact.owner.value.__closure__[fact.key])}.cell_contents"
         template = READS[fact.read][0]
         name = self._attributes.setdefault(fact.key, f"a{len(self._attributes)}") if fact.read == "attr" else None
         return template.format(owner=owner, name=name, key=self._constant(fact.key) if "{key}" in template else None)
 
-    def _differs(self, variable: str, node: Node) -> str:
-        value = node.value
+    def _differs(self, variable: str, fact: Fact) -> str:
+        node, value = fact.found, fact.found.value
         if node.match is Match.LEAF:
             self._leaves.append(variable)
             return f"type({variable}) is not {self._constant(type(value))} and not is_leaf({variable})"
         if node.match is Match.TYPE:
             return f"type({variable}) is not {self._constant(type(value))}"
-        if node.match is Match.VALUE:
-            same, key = self._constant(value), self._constant(snapshot_key(value))
-            if type(value) is tuple and all(type(item) in (int, str) for item in value):  # a shape, or a dict's keys
-                types = self._constant([type(item) for item in value])
-                return f"type({variable}) is not tuple or [*map(type, {variable})] != {types} or {variable} != {same}"
-            return f"{variable} is not {same} and snapshot_key({variable}) != {key}"
-        if type(value).__weakrefoffset__ and _may_hold_tensors(value):
+        if node.match is Match.IDENTITY:
             return f"{variable} is not {self._constant(weakref.ref(value))}() or {variable} is None"
-        return f"{variable} is not {self._constant(value)}"
+        if fact.read in _PRESENCE:
+            return variable
+        is_shape = type(fact.owner.value) is np.ndarray and (fact.read, fact.key) == ("attr", "shape")
+        if is_shape or fact.read in ("len", *_UNSHOWN):  # a new object each time, but always of one plain type
+            return f"{variable} != {self._constant(value)}"
+        return self._unequal(variable, value)
+
+    def _unequal(self, variable: str, value: Any) -> str:
+        """The same object passes at once. `!=` sees only a value of the right type, and so never a tensor."""
+        kind = type(value)
+        if value is None or kind is bool:
+            return f"{variable} is not {value}"
+        same = self._constant(value)
+        if kind in (int, str, bytes) or (kind is float and value and not math.isnan(value)):
+            return f"{variable} is not {same} and (type({variable}) is not {kind.__name__} or {variable} != {same})"
+        return f"{variable} is not {same} and snapshot_key({variable}) != {self._constant(snapshot_key(value))}"
 
     def compile(self, explain: bool) -> Callable[[], Any]:
-        lines = ["def check():", " try:", "  pass"]
-        for index, (variable, expression, failure) in enumerate(self._tests):
-            if explain:
-                lines.append(f"  at = {index}")
-            lines.append(f"  {variable} = {expression}")
-            lines.append(f"  if {failure}: return {f'at, {variable}' if explain else None}")
+        if explain:
+            body: list[str] = []
+            for index, (variable, expression, failure) in enumerate(self._tests):
+                body += f"at = {index}", f"{variable} = {expression}", f"if {failure}: return at, {variable}"
+        else:
+            body = [*self._quick, f"return ({''.join(f'{leaf}, ' for leaf in self._leaves)})"]
+        lines = ["def check():", " try:", "  pass", *[f"  {line}" for line in body]]
         lines.append(f" except Exception: return {'at, MISSING' if explain else None}")
-        if not explain:
-            lines.append(f" return ({''.join(f'{leaf}, ' for leaf in self._leaves)})")
         scope: dict[str, Any] = {}
         exec(compile("\n".join(lines), "<plait guard>", "exec"), scope)
         code = scope.pop("check").__code__
@@ -167,10 +194,26 @@ class _Program:
         return FunctionType(code.replace(co_names=tuple(names.get(n, n) for n in code.co_names)), self._namespace)
 
 
-def _may_hold_tensors(value: object) -> bool:
+def _item_variables(fact: Fact, names: dict[tuple[Node, str, Any], str]) -> list[str] | None:
+    """If `fact` is the length of a list or tuple whose items are all read, the variables for those."""
+    owner = fact.owner
+    if fact.read == "len" and type(owner.value) in (list, tuple):
+        with suppress(KeyError):
+            return [names[owner, "item", index] for index in range(fact.found.value)]
+    return None
+
+
+def _is_pinned(node: Node) -> bool:
+    """Whether the guard holds the object outright. One that may hold tensors, such as a model, is held weakly.
+
+    Variables are pinned, since the trace holds their values anyway.
+    """
+    value = node.value
+    if node.match is not Match.IDENTITY:
+        return node.match is Match.VARIABLE
     if type(value) is FunctionType:
-        return bool(value.__closure__ or value.__defaults__ or value.__kwdefaults__)
-    return not issubclass(type(value), (type, ModuleType, CodeType))
+        return is_constant(value) or not (value.__closure__ or value.__defaults__ or value.__kwdefaults__)
+    return not type(value).__weakrefoffset__ or issubclass(type(value), (type, ModuleType, CodeType))
 
 
 def _path(fact: Fact, owner: str) -> tuple[str, str]:

@@ -12,6 +12,7 @@ import numpy as np
 
 _BY_EQUALITY = frozenset({type(None), bool, int, str, bytes, Fraction, date, timedelta})
 _BY_REPR = frozenset({float, complex, range, Decimal})  # the text keeps the sign of zero, and every NaN reads alike
+_IMMUTABLE_TYPE = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
 
 
 class _Identity:
@@ -40,6 +41,17 @@ def is_scalar(value: object) -> bool:
     if kind in _BY_EQUALITY or kind in _BY_REPR:
         return True
     return issubclass(kind, (np.generic, np.dtype, PurePath)) and not issubclass(kind, np.void)
+
+
+def is_immutable_type(value: Any) -> bool:
+    return is_a(value, type) and bool(value.__flags__ & _IMMUTABLE_TYPE)
+
+
+def is_frozen(value: Any, depth: int = 2) -> bool:
+    """Whether `value` is a scalar, a builtin type, or shallow tuples of them."""
+    if type(value) is tuple:
+        return depth > 0 and all(is_frozen(item, depth - 1) for item in value)
+    return is_scalar(value) or is_immutable_type(value)
 
 
 def snapshot_key(value: Any) -> tuple[Any, ...]:

@@ -6,10 +6,12 @@ from collections.abc import Mapping
 from types import FunctionType, ModuleType
 from typing import Any
 
+from plait.array.composite import composite
 from plait.transforms.guards.keys import is_a
 
 _LIBRARIES = frozenset({"plait", "numpy", "ml_dtypes", "optree", "llvmlite"})
-_USER_PACKAGES = ("plait.nn.", "plait.optim.")  # layers and optimizers read their own attributes
+# Layers, optimizers and generators read their own attributes, which are a user's to change.
+_USER_PACKAGES = ("plait.nn.", "plait.optim.", "plait.array.random.")
 _STANDARD_LIBRARY = os.path.dirname(os.__file__)
 
 
@@ -21,6 +23,8 @@ def is_user_namespace(namespace: Mapping[str, Any]) -> bool:
     package = package_of(namespace)
     if package in _LIBRARIES:
         return f"{namespace['__name__']}.".startswith(_USER_PACKAGES)
+    if package.startswith("namedtuple_"):  # the constructors that `collections` writes
+        return False
     if package in sys.stdlib_module_names:  # a user's module may share a name with a standard one
         file = namespace.get("__file__")
         return isinstance(file, str) and file.endswith(".py") and not file.startswith(_STANDARD_LIBRARY)
@@ -39,3 +43,20 @@ def namespace_of(value: Any) -> Mapping[str, Any]:
 
 def is_user_defined(value: object) -> bool:
     return is_user_namespace(namespace_of(value))
+
+
+def is_ours(value: object) -> bool:
+    return package_of(namespace_of(value)) == "plait"
+
+
+def is_constant(value: object) -> bool:
+    """Whether `value` is a module, function, public op or private helper of Plait's.
+
+    A closure or a callable object is not, since it may hold a user's function.
+    """
+    kind = type(value)
+    if type(value) is FunctionType:
+        is_op = value.__globals__ is composite.__globals__
+        return is_op or (is_ours(value) and "<locals>" not in value.__code__.co_qualname)
+    is_helper = kind.__name__.startswith("_") and kind.__bases__ == (object,) and not callable(value)
+    return (is_helper or is_a(value, ModuleType)) and is_ours(value)

@@ -8,7 +8,7 @@ from importlib.util import resolve_name
 from types import BuiltinFunctionType, CodeType, FrameType, ModuleType
 from typing import Any, Self
 
-from plait.transforms.guards.bytecode import ANY, Path, reads_of
+from plait.transforms.guards.bytecode import ANY, Path, Reads, reads_of
 from plait.transforms.guards.draws import Draws
 from plait.transforms.guards.facts import Facts
 from plait.transforms.guards.guard import Guard, Leaves
@@ -74,16 +74,22 @@ class Recorder:
         def hook(frame: FrameType, event: str, arg: Any) -> None:
             if previous:
                 previous(frame, event, arg)
-            try:
-                handler = handlers[id(frame.f_code)]
-            except KeyError:
-                keep.append(frame.f_code)
-                handler = handlers[id(frame.f_code)] = self._handler_for(frame)
-            if handler and (self._import is None or self._import is frame):
+            if event == "call" or event == "c_call":
                 try:
-                    handler(frame, event, arg)
-                except Exception as error:  # raised here, it would remove the hook and could be caught by the function
-                    self._failure = self._failure or error
+                    handler = handlers[id(frame.f_code)]
+                except KeyError:
+                    keep.append(frame.f_code)
+                    handler = handlers[id(frame.f_code)] = self._handler_for(frame)
+                if handler is None or self._import:
+                    return
+            elif frame is self._import:
+                handler = self._in_import
+            else:
+                return
+            try:
+                handler(frame, event, arg)
+            except Exception as error:  # raised here, it would remove the hook and could be caught by the function
+                self._failure = self._failure or error
 
         return hook
 
@@ -122,20 +128,27 @@ class Recorder:
             variables = frame.f_locals
             for name, paths in reads_of(code).locals.items():
                 value = variables.get(name)
-                if not is_a(value, self._facts.leaf_type):
-                    node = self._facts.known.get(id(value))
-                    if (id(paths), id(node)) not in self._entered:
-                        self._entered[id(paths), id(node)] = paths
-                        for path in paths:
-                            walk.read_name(name, node, _as_meant(path, frame))
+                node = self._facts.known.get(id(value))
+                if (node or not is_a(value, self._facts.leaf_type)) and (id(paths), id(node)) not in self._entered:
+                    self._entered[id(paths), id(node)] = paths
+                    for path in paths:
+                        walk.read_name(name, node, _as_meant(path, frame))
             self._settle()
 
     def _first_entry(self, frame: FrameType) -> None:
-        code, facts, walk = frame.f_code, self._facts, self._walk
-        reads = reads_of(code)
-        namespace = facts.root(frame.f_globals, "globals()")
+        reads = reads_of(frame.f_code)
         for name in reads.stored:
-            walk.store(name)
+            self._walk.store(name)
+        if package_of(frame.f_globals) != "plait":  # whose globals are constants
+            self._read_globals(frame, reads)
+            self._facts.compares_identity |= reads.compares_identity
+        for path in reads.floating:
+            self._walk.float(_as_meant(path, frame))
+        self._walk.run(frame.f_code)
+
+    def _read_globals(self, frame: FrameType, reads: Reads) -> None:
+        facts, walk = self._facts, self._walk
+        namespace = facts.root(frame.f_globals, "globals()")
         for name, paths in reads.globals.items():
             found = walk.item(namespace, name)
             builtin = frame.f_builtins.get(name)
@@ -147,15 +160,11 @@ class Recorder:
             for name in namespace.items:
                 if not name.startswith("_") and (found := walk.item(namespace, name)):
                     walk.follow(found)
-        for path in reads.floating:
-            walk.float(_as_meant(path, frame))
         for name in reads.imports:
             with suppress(ImportError):  # the import itself will report it
                 name = resolve_name(name, frame.f_globals.get("__package__"))
                 self._imported(sys.modules.get(name))
                 self._imported(sys.modules.get(name.partition(".")[0]))
-        facts.compares_identity |= reads.compares_identity
-        walk.run(code)
 
     def _in_import(self, frame: FrameType, event: str, arg: Any) -> None:
         """Code that runs on import runs once, so what it reads is of no account."""

@@ -37,17 +37,17 @@ from plait.transforms.guards.facts import (
     Node,
     class_member,
     contents,
+    copier,
     has_dict,
     intercepts_attributes,
     raw_dict,
 )
-from plait.transforms.guards.keys import is_a
-from plait.transforms.guards.origin import is_user_defined, namespace_of, package_of
+from plait.transforms.guards.keys import is_a, is_frozen, is_immutable_type
+from plait.transforms.guards.origin import is_ours, is_user_defined
 
 VARIABLES: Path = (("variables", None),)
 _BULK = 32  # a longer container of plain data is compared as bytes
 _LARGE_ARRAY = 1 << 14  # bytes; a smaller one is quicker to copy than to view
-_IMMUTABLE_TYPE = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
 _WRITERS = frozenset({"append", "appendleft", "extend", "add", "update", "clear"})
 _ARRAY_METADATA = frozenset({"shape", "dtype", "ndim", "size", "itemsize", "nbytes"})
 _WRAPPED: dict[Any, tuple[str, ...]] = {
@@ -75,6 +75,8 @@ class Walk:
 
     def follow(self, node: Node, path: Path = (), certain: bool = True) -> None:
         """Queue a path. It is not `certain` when it floats, and so may belong to another object."""
+        if node.match is Match.VARIABLE and path and path[0][1] not in node.attributes:
+            return
         task = node, path, certain
         if node.inspect and task not in self._followed:
             self._followed.add(task)
@@ -86,6 +88,8 @@ class Walk:
             if path:
                 self._step(node, path, certain)
             else:
+                if node.match is not Match.VARIABLE:
+                    self._read_whole(node)
                 self._escape(node)
 
     def float(self, path: Path) -> None:
@@ -168,6 +172,8 @@ class Walk:
             self.follow(node)
             return self.float(rest)
         member = class_member(cls, name)
+        if name == "__call__" and type(member) is MemberDescriptorType and is_ours(value):
+            return self.follow(node)  # a compiled function keeps its latest caller there
         if is_a(value, type) and (own := class_member(value, name)) is not MISSING:
             found = self._member(node, name, own)
             if hasattr(type(own), "__get__"):
@@ -194,13 +200,20 @@ class Walk:
             return
         if name in _WRITERS and cls in (list, dict, set, deque):
             return
+        is_instance = not is_immutable_type(cls) and not is_a(value, (type, ModuleType))
+        if is_instance and member is not MISSING and not hasattr(type(member), "__get__"):  # the class holds a default
+            default = self._class(cls).attributes.get(name, member)
+            return self.read_name(name, self.facts.add(node, "attr", name, default), rest)
+        if is_instance and member is MISSING and class_member(cls, "__getattr__") is MISSING:
+            self.facts.add(node, "hasattr", name, False)
+            return self.float(rest)
         if type(member) is MemberDescriptorType and "__slots__" in vars(member.__objclass__):
             self.facts.add(node, "hasattr", name, False)
         elif has_dict(value) and not is_computed and not is_a(value, type):
             self.facts.add(node, "own", name, False)
         elif is_a(value, type) and member is MISSING:
             self._member(node, name, MISSING)
-        if not cls.__flags__ & _IMMUTABLE_TYPE:
+        if not is_immutable_type(cls):
             found = self._member(self._class(cls), name, member)
             if member is not MISSING and not hasattr(type(member), "__get__"):
                 return self.read_name(name, found, rest)
@@ -220,10 +233,11 @@ class Walk:
         return self.facts.root(cls, cls.__name__)
 
     def _member(self, cls: Node, name: str, member: object) -> Node:
-        if name in cls.attributes:
-            member = cls.attributes[name]
+        member = cls.attributes.get(name, member)
         is_plain = type(member) in (FunctionType, property) or not hasattr(type(member), "__get__")
-        return self.facts.add(cls, "attr" if is_plain and member is not MISSING else "member", name, member)
+        if is_plain and member is not MISSING:
+            return self.facts.add(cls, "attr", name, member)
+        return self.facts.add(cls, "declared" if name in cls.attributes else "member", name, member)
 
     def _any_attribute(self, node: Node, prefix: str) -> None:
         value = node.value
@@ -258,11 +272,18 @@ class Walk:
                 seen.add(id(value))
                 if (items := contents(value)) is not None:
                     pending += items.values() if type(items) is dict else items
-                elif has_dict(value) and (is_user_defined(value) or package_of(namespace_of(value)) == "plait"):
+                elif has_dict(value) and (is_user_defined(value) or is_ours(value)):
                     pending += raw_dict(value).values()
         return False
 
     def _escape(self, node: Node) -> None:
+        if has_dict(node.value) or node.attributes:
+            self._escaped[node] = None
+            for path in self._floating:
+                self.follow(node, path, certain=False)
+
+    def _read_whole(self, node: Node) -> None:
+        """What code can learn of a value without naming an attribute."""
         value = node.value
         if node.items is not None:
             self._all_items(node)
@@ -294,13 +315,9 @@ class Walk:
                 if base.__module__ in ("collections", "weakref", "configparser"):
                     for name in node.attributes:
                         self.follow(node, (("attr", name),))
-        if has_dict(value) or node.attributes:
-            self._escaped[node] = None
-            for path in self._floating:
-                self.follow(node, path, certain=False)
 
     def _contents(self, node: Node) -> Node:
-        return self.facts.add(node, "contents", None, node.items)
+        return self.facts.add(node, "contents", copier(type(node.value)), node.items)
 
     def _all_items(self, node: Node) -> None:
         items, kind = node.items, type(node.value)
@@ -339,9 +356,8 @@ class Walk:
             if callable(held) and not is_a(held, type):
                 self.follow(self.facts.add(node, "cell", index, held))
         if not is_a(value, (type, ModuleType)):
-            is_ours = package_of(namespace_of(value)) == "plait"
             for name, held in node.attributes.items():
-                if name == "__wrapped__" or (is_ours and callable(held) and _is_user_callable(held)):
+                if name == "__wrapped__" or (callable(held) and is_ours(value) and _may_call_users(held)):
                     self.follow(node, (("attr", name),))
 
     def _special_methods(self, cls: Node) -> None:
@@ -354,15 +370,18 @@ class Walk:
     def _call(self, node: Node) -> None:
         function = node.value
         code = function.__code__
-        self.facts.add(node, "attr", "__code__", code)
+        if not (is_fixed := is_ours(function)):
+            self.facts.add(node, "attr", "__code__", code)
         for name in ("__defaults__", "__kwdefaults__"):
             if defaults := getattr(function, name):
                 self.follow(self.facts.add(node, "attr", name, defaults))
         for index, held in node.cells.items():
+            if is_fixed and is_frozen(held):
+                continue
             name = code.co_freevars[index]
             for path in reads_of(code).locals.get(name, ()):
                 self.read_name(name, self.facts.add(node, "cell", index, held), path)
 
 
-def _is_user_callable(value: Any) -> bool:
-    return is_a(value, partial) or is_user_defined(getattr(value, "__func__", value))
+def _may_call_users(value: Any) -> bool:
+    return is_a(value, (partial, FunctionType, MethodType)) or is_ours(value) or is_user_defined(value)
