@@ -1,0 +1,1 @@
+"""Files that Plait reads and writes."""
