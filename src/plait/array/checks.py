@@ -8,7 +8,7 @@ from plait.primitives import checks
 
 
 def check(ok: Operand, message: str) -> None:
-    """Raise `InvalidArgument` with `message` unless every element of `ok` is true. A compiled call then has no effect."""
+    """Raise `InvalidArgument` with `message` unless every element of `ok` is true. A compiled call is then undone."""
     checks.check(as_tensor(ok)._value, message=str(message))
 
 

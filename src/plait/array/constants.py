@@ -5,5 +5,6 @@ from math import e, inf, nan, pi
 from plait.base.dtypes import bool_ as bool
 
 newaxis = None
+__array_api_version__ = "2025.12"
 
-__all__ = ["bool", "e", "inf", "nan", "newaxis", "pi"]
+__all__ = ["__array_api_version__", "bool", "e", "inf", "nan", "newaxis", "pi"]

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from plait.array.tensor import Tensor
+from plait.array.tensor import Tensor, unshared
 from plait.base import dtypes
 from plait.base.cache import Cache
 from plait.base.dims import Dim, Poly, Shape
@@ -78,11 +78,17 @@ def scalar_tensor(scalar: Any, dtype: DType, device: Device | None = None) -> Te
     return Tensor((device or context.default_device()).from_numpy(creation.scalar_array(scalar, dtype)))
 
 
+def scalar_key(scalar: Any) -> Any:
+    """0.0 equals -0.0, alone or in a complex number, and NaN does not equal itself. Their texts behave."""
+    kind = type(scalar)
+    return scalar if kind is int or (kind is float and (scalar > 0 or scalar < 0)) else repr(scalar)
+
+
 def scalar_beside(scalar: Any, other: Spec) -> Tensor:
     """A scalar as the other operand of an op. The result must not reach the user, since it is shared."""
     if scope.current().trace is not None or other.device is None:
         return scalar_tensor(scalar, result_type(other.dtype, scalar))
-    key = (scalar or repr(scalar), type(scalar), other.dtype, other.device)  # 0.0 equals -0.0, but its text does not
+    key = (scalar_key(scalar), type(scalar), other.dtype, other.device)
     found = _constants.get(key)
     if found is None:
         found = _constants.put(key, scalar_tensor(scalar, result_type(other.dtype, scalar), other.device))
@@ -95,6 +101,23 @@ def operands(*items: Operand) -> list[Tensor]:
     dtype = result_type(*known)
     device = next((item.device for item in known if isinstance(item, Tensor)), None)
     return [item if isinstance(item, Tensor) else scalar_tensor(item, dtype, device) for item in known]
+
+
+def paired(x1: Operand, x2: Operand) -> Sequence[Tensor]:
+    """`operands` for two, quickly. They must not reach the user, since a scalar's tensor is shared."""
+    if isinstance(x1, Tensor):
+        return x1, scalar_beside(x2, x1._value.spec) if isinstance(x2, SCALARS) else as_tensor(x2)
+    return paired(x2, x1)[::-1] if isinstance(x2, Tensor) else operands(x1, x2)
+
+
+def converted(value: Value, dtype: DType) -> Value:
+    _require_convertible(value.dtype, dtype)
+    return casts.as_dtype(value, dtype)
+
+
+def _require_convertible(source: DType, target: DType) -> None:
+    if source.kind == "complex" and target.kind in dtypes.REAL:
+        raise InvalidArgument(f"{target} would lose the imaginary part; take pt.real or pt.abs first")
 
 
 def as_tensor(data: Operand) -> Tensor:
@@ -113,7 +136,8 @@ def asarray(obj: Any, /, *, dtype: Any = None, device: Any = None, copy: bool | 
         value = obj._value
         if copy is False and (wanted not in (None, value.dtype) or (device is not None and place is not obj.device)):
             raise InvalidArgument("that needs a copy, but copy is False").at(f"asarray({value.spec})")
-        return Tensor(casts.as_dtype(value if device is None else moved_to(value, place), wanted or value.dtype))
+        result = converted(value if device is None else moved_to(value, place), wanted or value.dtype)
+        return Tensor(unshared(result) if copy and result is value else result)
     if isinstance(obj, Poly):
         return scalar_tensor(obj, wanted or dtypes.int64)
     if _holds_tensors(obj):
@@ -178,6 +202,7 @@ def _host_array(obj: Any, wanted: DType | None, copy: bool | None) -> np.ndarray
     wanted = wanted or own
     if wanted is dtypes.string and array.size:
         raise InvalidArgument(f"{own} cannot be converted to string")
+    _require_convertible(own, wanted)
     if copy is False:
         if array.dtype != wanted.dtype:
             raise InvalidArgument(f"going from {array.dtype} to {wanted} needs a copy, but copy is False")

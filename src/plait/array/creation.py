@@ -1,7 +1,10 @@
 """Functions that make tensors."""
 
 import math
+from collections.abc import Callable
 from typing import Any
+
+import numpy as np
 
 from plait.array.composite import composite
 from plait.array.convert import (
@@ -11,27 +14,36 @@ from plait.array.convert import (
     as_tensor,
     asarray,
     default_dtype,
+    inexact,
     python_scalar,
     result_type,
+    scalar_key,
     scalar_kind,
 )
-from plait.array.elementwise import astype, where
+from plait.array.elementwise import astype, floor, isinf, on_parts, where
 from plait.array.manipulation import broadcast_to
 from plait.array.tensor import Tensor
 from plait.base import dims, dtypes
-from plait.base.dims import Poly
+from plait.base.cache import Cache
+from plait.base.dims import Dim, Poly
 from plait.base.dtypes import DType
 from plait.base.errors import InvalidArgument
 from plait.core import context, dispatch
-from plait.core.op import Op
+from plait.core.handler import Handler
+from plait.core.scope import PLAIN, current
+from plait.core.spec import Spec
+from plait.core.value import Value
 from plait.primitives import creation
 
+_INT, _SHORT, _HALF = {int}, 1 << 20, 1 << 63
+_constants: Cache[Any, tuple[Spec, Handler, Any]] = Cache(1024)
 
-def _make(op: Op, device: Any, **attrs: Any) -> Tensor:
-    if device is None:
-        return Tensor(op(**attrs))
+
+def _made(make: Callable[..., Any], device: Any, *args: Any, **attrs: Any) -> Any:
+    if device is None or (current() is PLAIN and device is context.default_device()):
+        return make(*args, **attrs)
     with context.device(device):
-        return Tensor(op(**attrs))
+        return make(*args, **attrs)
 
 
 def _dtype(dtype: Any, kind: dtypes.Kind = "float") -> DType:
@@ -42,18 +54,32 @@ def full(shape: Any, fill_value: Operand, *, dtype: Any = None, device: Any = No
     """A tensor with `fill_value` in every element."""
     if not isinstance(fill_value, SCALARS):
         return broadcast_to(asarray(fill_value, dtype=dtype, device=device), as_shape(shape))
-    dtype = _dtype(dtype, scalar_kind(fill_value))
-    return _make(creation.full, device, fill=python_scalar(fill_value), shape=as_shape(shape), dtype=dtype)
+    return _filled(shape, fill_value, dtype, device, None)
+
+
+def _filled(shape: Any, fill: Any, dtype: Any, device: Any, kind: dtypes.Kind | None) -> Tensor:
+    """On the CPU a constant is one element seen many times, so the same call can be given it again."""
+    sizes = (shape,) if type(shape) is int else shape
+    is_plain = current() is PLAIN and type(sizes) is tuple and _INT.issuperset(map(type, sizes))
+    key = (sizes, scalar_key(fill), type(fill), dtype, device, kind) if is_plain and dtype.__hash__ else None
+    if found := _constants.get(key):
+        return Tensor(Value(*found))
+    dtype = _dtype(dtype, kind or scalar_kind(fill))
+    fill = b"" if kind and fill == 0 and dtype is dtypes.string else python_scalar(fill)
+    value = _made(creation.full, device, fill=fill, shape=as_shape(shape), dtype=dtype)
+    if key and type(value.payload) is np.ndarray:
+        _constants.put(key, (value.spec, value.handler, value.payload))
+    return Tensor(value)
 
 
 def zeros(shape: Any, *, dtype: Any = None, device: Any = None) -> Tensor:
     """A tensor of zeros."""
-    return full(shape, b"" if _dtype(dtype) is dtypes.string else 0, dtype=_dtype(dtype), device=device)
+    return _filled(shape, 0, dtype, device, "float")
 
 
 def ones(shape: Any, *, dtype: Any = None, device: Any = None) -> Tensor:
     """A tensor of ones."""
-    return full(shape, 1, dtype=_dtype(dtype), device=device)
+    return _filled(shape, 1, dtype, device, "float")
 
 
 def full_like(x: Operand, /, fill_value: Operand, *, dtype: Any = None, device: Any = None) -> Tensor:
@@ -65,7 +91,8 @@ def full_like(x: Operand, /, fill_value: Operand, *, dtype: Any = None, device: 
 
 def zeros_like(x: Operand, /, *, dtype: Any = None, device: Any = None) -> Tensor:
     """Zeros with the shape, dtype and device of `x`."""
-    return full_like(x, 0, dtype=dtype, device=device)
+    x = as_tensor(x)
+    return full_like(x, b"" if (dtype or x.dtype) is dtypes.string else 0, dtype=dtype, device=device)
 
 
 def ones_like(x: Operand, /, *, dtype: Any = None, device: Any = None) -> Tensor:
@@ -79,31 +106,70 @@ empty, empty_like = zeros, zeros_like  # nothing in Plait is undefined
 def positions(shape: Any, axis: int, like: Tensor | None = None, device: Any = None) -> Tensor:
     """Each element's index along `axis`."""
     device = device if like is None else dispatch.place([like._value])
-    return _make(creation.iota, device, shape=as_shape(shape), axis=axis)
+    return Tensor(_made(creation.iota, device, shape=as_shape(shape), axis=axis))
 
 
 def arange(start: Any, /, stop: Any = None, step: Any = 1, *, dtype: Any = None, device: Any = None) -> Tensor:
     """Evenly spaced values from `start` up to, but not including, `stop`."""
     start, stop = (0, start) if stop is None else (start, stop)
+    is_simple = dtype is device is None and type(start) is type(stop) is type(step) is int and current() is PLAIN
+    if is_simple and 0 < step <= _SHORT and 0 <= start <= stop <= _SHORT:  # bounds vary too much for a plan each
+        return Tensor(context.default_device().from_numpy(np.arange(start, stop, step, np.int64)))
     start, stop, step = (x.item() if isinstance(x, Tensor) else python_scalar(x) for x in (start, stop, step))
     if not isinstance(step, Poly) and step == 0:
         raise InvalidArgument("the step must not be 0").at("arange")
     dtype = result_type(start, stop, step) if dtype is None else dtypes.as_dtype(dtype)
+    return _made(_arange, device, start, stop, step, dtype)
+
+
+@composite(0)
+def _arange(start: Any, stop: Any, step: Any, dtype: DType) -> Tensor:
     if any(isinstance(x, float) for x in (start, stop, step)):
         if not math.isfinite(count := (stop - start) / step):
-            raise InvalidArgument("the bounds and the step must be finite").at("arange")
-        steps = astype(positions(max(0, math.ceil(count)), 0, device=device), dtypes.float64)
+            raise InvalidArgument("the bounds and the step must be finite")
+        count = max(0, math.ceil(count))
     else:
-        steps = positions(dims.greatest(-((start - stop) // step), 0), 0, device=device)
-        if dtype is dtypes.uint64:
-            steps, step = astype(steps, dtype), step % (1 << 64)
-    return astype(steps if (start, step) == (0, 1) else steps * step + start, dtype)
+        count = dims.greatest(-((start - stop) // step), 0)
+    steps = positions(count, 0)
+    if count == 0 or ((start, step) == (0, 1) and dtype.kind not in dtypes.INTEGER):
+        return astype(steps, dtype)
+    if dtype.kind not in dtypes.INTEGER or isinstance(start + step, float):
+        return astype(astype(steps, dtypes.float64) * step + start, dtype)
+    for end in (start, start + step * (count - 1)):
+        creation.full.infer(end, (), dtype)  # refuses what does not fit
+    first, stride = ((n + _HALF) % (2 * _HALF) - _HALF if isinstance(n, int) else n for n in (start, step))
+    return astype(steps if (first, stride) == (0, 1) else steps * stride + first, dtype)
+
+
+def linspace(
+    start: Operand, stop: Operand, /, num: Any, *, dtype: Any = None, device: Any = None, endpoint: bool = True
+) -> Tensor:
+    """`num` evenly spaced values from `start` to `stop`, which is the last of them if `endpoint`."""
+    ends = [x if isinstance(x, SCALARS) else as_tensor(x) for x in (start, stop)]
+    common = inexact(result_type(*ends))
+    first, last = (asarray(x, dtype=dtypes.promote(common, dtypes.float64), device=device) for x in ends)
+    return _linspace(first, last, *as_shape([num]), common if dtype is None else dtypes.as_dtype(dtype), bool(endpoint))
+
+
+@composite(2)
+def _linspace(first: Tensor, last: Tensor, count: Dim, dtype: DType, endpoint: bool) -> Tensor:
+    steps = positions((count, *[1] * max(first.ndim, last.ndim)), 0, first)
+    gaps = dims.greatest(count - endpoint, 1)
+    step = on_parts(lambda part: part / gaps, last - first)
+    half = on_parts(lambda part: part / gaps, last * 0.5 - first * 0.5) * steps  # the whole distance may overflow
+    points = where(isinf(last - first), first + half + half, first + step * steps)
+    points = where(steps == 0, first, where(steps == gaps, last, points))
+    return astype(floor(points) if dtype.kind in dtypes.INTEGER else points, dtype)
 
 
 def eye(n_rows: Any, n_cols: Any = None, /, *, k: int = 0, dtype: Any = None, device: Any = None) -> Tensor:
     """Ones on the `k`th diagonal and zeros elsewhere."""
-    shape = (n_rows, n_rows if n_cols is None else n_cols)
-    return astype(positions(shape, 1, device=device) - positions(shape, 0, device=device) == k, _dtype(dtype))
+    return _made(_eye, device, (n_rows, n_rows if n_cols is None else n_cols), k, _dtype(dtype))
+
+
+@composite(0)
+def _eye(shape: Any, k: int, dtype: DType) -> Tensor:
+    return astype(positions(shape, 1) - positions(shape, 0) == k, dtype)
 
 
 def _diagonal_number(x: Tensor) -> Tensor:

@@ -6,13 +6,22 @@ from typing import Any
 import numpy as np
 
 from plait.array.composite import binary, composite, unary
-from plait.array.convert import Operand, aligned, as_tensor, broadcast_shapes, inexact, moved_to, operands, result_type
+from plait.array.convert import (
+    Operand,
+    aligned,
+    as_tensor,
+    asarray,
+    broadcast_shapes,
+    converted,
+    inexact,
+    paired,
+    result_type,
+)
 from plait.array.tensor import Tensor
 from plait.base import dtypes
 from plait.base.dtypes import DType
-from plait.core import context
 from plait.core.value import PRIMITIVES
-from plait.primitives import casts, logic, views
+from plait.primitives import arithmetic, casts, complex_parts, logic, views
 from plait.primitives.families import Elementwise
 
 
@@ -45,7 +54,7 @@ equal, not_equal, less, less_equal = map(_binary, ["equal", "not_equal", "less",
 greater, greater_equal = _binary("greater", "less", swap=True), _binary("greater_equal", "less_equal", swap=True)
 bitwise_and, bitwise_or, bitwise_xor = map(_binary, ["bitwise_and", "bitwise_or", "bitwise_xor"])
 bitwise_left_shift, bitwise_right_shift = map(_binary, ["bitwise_left_shift", "bitwise_right_shift"])
-negative, sign, sqrt, bitwise_invert = map(_unary, ["negative", "sign", "sqrt", "bitwise_invert"])
+negative, sqrt, bitwise_invert = map(_unary, ["negative", "sqrt", "bitwise_invert"])
 exp, expm1, log, log1p, log2, log10 = map(_unary, ["exp", "expm1", "log", "log1p", "log2", "log10"])
 sin, cos, tan, asin, acos, atan = map(_unary, ["sin", "cos", "tan", "asin", "acos", "atan"])
 sinh, cosh, tanh, asinh, acosh, atanh = map(_unary, ["sinh", "cosh", "tanh", "asinh", "acosh", "atanh"])
@@ -53,19 +62,65 @@ erf, erfc, sigmoid = map(_unary, ["erf", "erfc", "sigmoid"])
 _power = _binary("pow")
 
 
-def _unless_exact(name: str, kinds: frozenset[dtypes.Kind] = dtypes.BITWISE) -> Callable[[Operand], Tensor]:
-    """An op that leaves some kinds of dtype as they are."""
+def _unless_exact(name: str) -> Callable[[Operand], Tensor]:
+    """An op that leaves integers as they are."""
     lifted = _lifted(name)
 
     def apply(x: Tensor) -> Tensor:
-        return x if x.dtype.kind in kinds else lifted(x)
+        if x.dtype.kind == "complex" and name == "round":
+            return on_parts(lifted, x)
+        return x if x.dtype.kind in dtypes.BITWISE else lifted(x)
 
     apply.__doc__ = lifted.__doc__
     return unary(apply, name)
 
 
 floor, ceil, trunc, round = map(_unless_exact, ["floor", "ceil", "trunc", "round"])
-abs = _unless_exact("abs", frozenset({"bool", "uint"}))
+
+
+@unary
+def real(x: Tensor) -> Tensor:
+    """The real part."""
+    return Tensor(complex_parts.real(x._value))
+
+
+@unary
+def imag(x: Tensor) -> Tensor:
+    """The imaginary part, which is zero unless `x` is complex."""
+    return Tensor(complex_parts.imag(x._value) if x.dtype.kind == "complex" else x._value.like(0))
+
+
+@unary
+def conj(x: Tensor) -> Tensor:
+    """The complex conjugate."""
+    return Tensor(complex_parts.conj(x._value))
+
+
+def on_parts(fn: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """`fn` of the real and of the imaginary part, if there is one."""
+    if x.dtype.kind != "complex":
+        return fn(x)
+    return Tensor(complex_parts.from_parts(fn(real(x))._value, fn(imag(x))._value))
+
+
+@unary
+def abs(x: Tensor) -> Tensor:
+    """The distance from zero."""
+    if x.dtype.kind == "complex":
+        return hypot(real(x), imag(x))
+    return x if x.dtype.kind in ("bool", "uint") else Tensor(arithmetic.absolute(x._value))
+
+
+@unary
+def sign(x: Tensor) -> Tensor:
+    """`x / abs(x)`, and zero for zero."""
+    if x.dtype.kind != "complex":
+        return Tensor(arithmetic.sign(x._value))
+    unit = Tensor(arithmetic.stop_gradient(maximum(abs(real(x)), abs(imag(x)))._value))
+    is_ordinary = (unit > 0) & (unit < np.inf)
+    x = on_parts(lambda part: part / where(is_ordinary, unit, 1), x)  # `abs` alone may overflow or lose bits
+    size = where(x == 0, np.inf, abs(x))
+    return on_parts(lambda part: part / size, x)
 
 
 def pow(x1: Operand, x2: Operand, /) -> Tensor:
@@ -109,13 +164,13 @@ def isnan(x: Tensor) -> Tensor:
 @unary
 def isinf(x: Tensor) -> Tensor:
     """Where `x` is infinite."""
-    return abs(x) == np.inf
+    return isinf(real(x)) | isinf(imag(x)) if x.dtype.kind == "complex" else abs(x) == np.inf
 
 
 @unary
 def isfinite(x: Tensor) -> Tensor:
     """Where `x` is neither infinite nor NaN."""
-    return abs(x) < np.inf
+    return isfinite(real(x)) & isfinite(imag(x)) if x.dtype.kind == "complex" else abs(x) < np.inf
 
 
 @unary
@@ -146,21 +201,24 @@ logical_xor = _logical("logical_xor", bitwise_xor)
 
 def astype(x: Operand, dtype: Any, /, *, copy: bool = True, device: Any = None) -> Tensor:
     """`x` in another dtype. Floats saturate into integers, with NaN as 0; integers wrap."""
-    value = moved_to(as_tensor(x)._value, None if device is None else context.context().find(device))
-    dtype = dtypes.as_dtype(dtype)
-    if value.dtype is dtype:
-        return x if not copy and isinstance(x, Tensor) and x._value is value else Tensor(value)
-    return _astype(Tensor(value), dtype)
+    x, dtype = as_tensor(x), dtypes.as_dtype(dtype)
+    if device is not None:
+        x = asarray(x, device=device)
+    if x.dtype is dtype:
+        return Tensor(x._value) if copy else x
+    return _CASTS[dtype](x)
 
 
-@composite()
-def _astype(x: Tensor, dtype: DType) -> Tensor:
-    return Tensor(casts.cast(x._value, dtype=dtype))
+def _cast_to(dtype: DType) -> Callable[[Operand], Tensor]:
+    return unary(lambda x: Tensor(converted(x._value, dtype)), "astype")
+
+
+_CASTS = {dtype: _cast_to(dtype) for dtype in dtypes.BY_NAME.values()}
 
 
 def where(condition: Operand, x1: Operand, x2: Operand, /) -> Tensor:
     """`x1` where the condition holds and `x2` elsewhere. The branch not taken cannot make a gradient NaN."""
-    return _where(condition, *((x1, x2) if type(x1) is Tensor is type(x2) else operands(x1, x2)))
+    return _where(condition, *((x1, x2) if type(x1) is Tensor is type(x2) else paired(x1, x2)))
 
 
 @composite(3)
@@ -173,7 +231,10 @@ def _where(condition: Tensor, x1: Tensor, x2: Tensor) -> Tensor:
 def clip(x: Operand, /, min: Operand = None, max: Operand = None) -> Tensor:
     """`x` held between the bounds that are given."""
     x = as_tensor(x)
-    return _clip(x, *[None if bound is None else operands(x, bound)[1] for bound in (min, max)])
+    if x.dtype.kind in dtypes.INTEGER:  # a bound beyond the dtype's range holds nothing back
+        min = None if type(min) is int and min < x.dtype.limits[0] else min
+        max = None if type(max) is int and max > x.dtype.limits[1] else max
+    return _clip(x, *[None if bound is None else paired(x, bound)[1] for bound in (min, max)])
 
 
 @composite()

@@ -7,22 +7,24 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from plait.array.composite import composite
-from plait.array.convert import Operand, as_axis, asarray, broadcast_shapes, operands, result_type
+from plait.array.convert import Operand, as_axis, asarray, broadcast_shapes, host_values, operands, paired, result_type
 from plait.array.creation import full, positions
 from plait.array.elementwise import astype, minimum, where
 from plait.array.manipulation import broadcast_to, permute_dims, reshape
-from plait.array.tensor import Tensor
+from plait.array.tensor import Tensor, unshared
 from plait.base import dims, dtypes
 from plait.base.dims import Dim, Poly, Shape
 from plait.base.errors import Error, InvalidArgument, OutOfRange
+from plait.base.ownership import ALONE, references
 from plait.core import dispatch
 from plait.core.op import Op
 from plait.core.scope import PLAIN, current
-from plait.core.spec import Spec
 from plait.core.value import Value
+from plait.devices.cpu import buffers
 from plait.primitives import assembly, indexing, views
 
 _BASIC = {int, slice, type(None), type(...)}
+_MANY_INDICES = 1 << 12  # from here on, compiled code is faster than NumPy
 
 
 class BadIndex(InvalidArgument, OutOfRange):
@@ -87,7 +89,7 @@ def _resolve_masks(shape: Shape, items: tuple[Any, ...]) -> tuple[Shape, tuple[A
                 item = reshape(item, 1)
             if tuple(sizes[axis : axis + item.ndim]) != item.shape:
                 raise BadIndex(f"a mask of shape {item.shape} does not match the axes from {axis} on")
-            result += [asarray(found, device=item.device) for found in np.nonzero(item.numpy())]
+            result += [asarray(found, device=item.device) for found in np.nonzero(host_values(item, "a mask"))]
         else:
             result.append(item)
         axis += len(shape) - sum(map(_axes_used, items)) if item is ... else _axes_used(item)
@@ -180,14 +182,37 @@ def _select_by_tensors(x: Tensor, picks: list[Any], layout: list[Any]) -> _Selec
     )
 
 
-def getitem(x: Tensor, key: Any) -> Tensor:
-    value = x._value
+def _host_key(x: Value, key: Any) -> tuple[Any, ...] | None:
+    """The key for NumPy, if it may act on `x` directly. Keys vary too much to be worth a plan each."""
+    if type(x.payload) is not np.ndarray or current() is not PLAIN:
+        return None
     parts = key if type(key) is tuple else (key,)
-    result = None
-    if type(value.payload) is np.ndarray and current() is PLAIN and _BASIC.issuperset(map(type, parts)):
-        try:  # keys vary too much to be worth a plan each, and NumPy makes the same view
-            view = value.payload[parts if ... in parts else (*parts, ...)]
-            result = Tensor(Value(Spec(view.shape, value.spec.dtype, value.spec.device), value.handler, view))
+    if _BASIC.issuperset(map(type, parts)):
+        return parts if ... in parts else (*parts, ...)
+    host, ending = [], [...]
+    for part in parts:
+        if type(part) is Tensor:
+            index = part._value
+            spec = index.spec
+            is_few = spec.dtype is dtypes.int64 and index.handler is x.handler and spec.size < _MANY_INDICES  # type: ignore[operator]
+            if not (is_few or (spec.dtype is dtypes.bool_ and index.handler is x.handler)) or not x.payload.size:
+                return None
+            part = np.asarray(index.payload, order="C")  # NumPy follows memory order, and the last write must win
+        elif type(part) not in _BASIC:
+            return None
+        elif part is ...:
+            ending = []
+        host.append(part)
+    return (*host, *ending)
+
+
+def getitem(x: Tensor, key: Any) -> Tensor:
+    value, result = x._value, None
+    if (host_key := _host_key(value, key)) is not None:
+        try:
+            chosen = value.payload[host_key]
+            if chosen.size:  # else NumPy may not have checked the indices
+                result = Tensor(value.handler.from_numpy(chosen))  # type: ignore[attr-defined]
         except (IndexError, TypeError, ValueError):
             pass  # the general path names the fault
     if result is None:
@@ -227,7 +252,24 @@ class Update(NamedTuple):
     shape: Shape
 
 
-def plan_update(x: Tensor, key: Any, new: Operand) -> Update:
+class HostUpdate(NamedTuple):
+    """`x[key] = new` where NumPy can do it, and `host_key` is the key for that."""
+
+    key: Any
+    new: Value
+    host_key: tuple[Any, ...]
+
+
+def plan_update(x: Tensor, key: Any, new: Operand) -> Update | HostUpdate:
+    old = x._value
+    if (host_key := _host_key(old, key)) is not None:
+        value = paired(x, new)[1]._value
+        if value.spec.dtype is old.spec.dtype and value.handler is old.handler:
+            return HostUpdate(key, value, host_key)
+    return _plan_primitive(x, key, new)
+
+
+def _plan_primitive(x: Tensor, key: Any, new: Operand) -> Update:
     items, new = _parse(key), assignable(x, new)
     if len(items) == 1 and _is_mask(items[0]) and new.ndim == 0 and items[0].shape == x.shape[: items[0].ndim]:
         mask = reshape(items[0], items[0].shape + (1,) * (x.ndim - items[0].ndim))
@@ -243,8 +285,19 @@ def plan_update(x: Tensor, key: Any, new: Operand) -> Update:
     return Update(assembly.place, [part], chosen.attrs, shape)
 
 
-def apply_update(old: Value, update: Update, is_alone: bool) -> Value:
+def apply_update(old: Value, update: Update | HostUpdate, is_alone: bool) -> Value:
     """The updated value. If nothing else holds `old`, that may be `old` itself, changed in place."""
+    if isinstance(update, HostUpdate):
+        array = old.payload
+        is_free = is_alone and references(array) == ALONE + 1 and buffers.is_own(array)
+        result = old if is_free else unshared(old)
+        source = update.new.payload
+        try:  # NumPy writes nothing unless the whole key is good
+            is_basic = _BASIC.issuperset(map(type, update.host_key))
+            result.payload[update.host_key] = source if is_basic else np.asarray(source, order="C")
+            return result
+        except (IndexError, TypeError, ValueError):
+            update, is_alone = _plan_primitive(Tensor(old), update.key, Tensor(update.new)), False  # names the fault
     device = old.spec.device
     is_plain = current().trace is None and all(value.handler is device for value in (old, *update.rest))
     if (

@@ -4,7 +4,17 @@ from collections.abc import Sequence
 from typing import Any
 
 from plait.array.composite import composite
-from plait.array.convert import Operand, as_axes, as_axis, as_int, as_shape, as_tensor, broadcast_shapes, result_type
+from plait.array.convert import (
+    Operand,
+    as_axes,
+    as_axis,
+    as_int,
+    as_shape,
+    as_tensor,
+    asarray,
+    broadcast_shapes,
+    result_type,
+)
 from plait.array.tensor import Tensor
 from plait.base import dims
 from plait.base.errors import InvalidArgument
@@ -12,9 +22,13 @@ from plait.primitives import assembly, casts, views
 from plait.primitives.families import replaced
 
 
-@composite()
-def reshape(x: Tensor, /, shape: Any, *, copy: bool | None = None) -> Tensor:
+def reshape(x: Operand, /, shape: Any, *, copy: bool | None = None) -> Tensor:
     """The same elements, in row-major order, in another shape. One size may be -1."""
+    return asarray(_reshape(x, shape), copy=True) if copy else _reshape(x, shape)
+
+
+@composite()
+def _reshape(x: Tensor, shape: Any) -> Tensor:
     sizes = list(as_shape(shape))
     if sizes.count(-1) == 1:
         rest = dims.exact_quotient(x.size, dims.product(size for size in sizes if size != -1))

@@ -26,6 +26,8 @@ from plait.base.dtypes import DType, uint64
 from plait.base.errors import InvalidArgument
 from plait.core import scope
 from plait.core.spec import Spec
+from plait.core.state import Cell
+from plait.core.value import Value
 
 _GAMMA = 0x9E3779B97F4A7C15
 _MASK = (1 << 64) - 1
@@ -102,12 +104,32 @@ def _float_dtype(dtype: Any, name: str) -> DType:
     return result
 
 
+class Stream(Cell):
+    """The storage of a generator's state, which `pt.vmap` splits among its lanes."""
+
+    __slots__ = ()
+
+    @staticmethod
+    def split(state: Value, count: dims.Dim) -> tuple[Value, Value]:
+        """The states of `count` new streams, and this one's state after making them."""
+        starts, after = _bits(Tensor(state), (count,))
+        return starts._value, after._value
+
+
+class _State(Variable):
+    __slots__ = ()
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._cell = Stream(self._cell.stored())
+
+
 class Generator(Container):
     """A stream of random numbers. With no seed, it starts from the operating system's entropy."""
 
     def __init__(self, seed: int | None = None) -> None:
         with scope.changed(device=None):
-            self.state = Variable(scalar_tensor(_start(seed), uint64), trainable=False)
+            self.state = _State(scalar_tensor(_start(seed), uint64), trainable=False)
 
     def seed(self, seed: int | None = None) -> None:
         """Start the stream again."""

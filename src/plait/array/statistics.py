@@ -1,19 +1,21 @@
 """Functions that reduce axes. In each, `axis` is an int, a tuple, or None for all."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from plait.array.composite import composite
-from plait.array.convert import as_axes, as_axis, inexact
+from plait.array.convert import Operand, as_axes, as_axis, as_int, as_tensor, inexact, operands
 from plait.array.creation import full, full_like, positions
-from plait.array.elementwise import astype, exp, isfinite, isnan, log, sqrt, where
-from plait.array.manipulation import concat, reshape
+from plait.array.elementwise import astype, conj, exp, isfinite, isnan, log, on_parts, real, sqrt, where
+from plait.array.manipulation import broadcast_to, concat, reshape
 from plait.array.tensor import Tensor
 from plait.base import dims, dtypes
 from plait.base.dims import Dim
 from plait.base.dtypes import DType
 from plait.base.errors import InvalidArgument
 from plait.core.op import Op
-from plait.primitives import arithmetic, reductions
+from plait.primitives import arithmetic, reductions, views
+from plait.primitives.complex_parts import real_dtype
 from plait.primitives.families import replaced
 
 
@@ -91,12 +93,18 @@ def all(x: Tensor, /, axis: Any = None, *, keepdims: bool = False) -> Tensor:
 def mean(x: Tensor, /, axis: Any = None, *, keepdims: bool = False) -> Tensor:
     """The average."""
     x, dtype = in_full_precision(x)
-    return astype(sum(x, axis, keepdims=keepdims) / _count(x, axis), dtype)
+    return astype(on_parts(lambda total: total / _count(x, axis), sum(x, axis, keepdims=keepdims)), dtype)
+
+
+@composite()
+def count_nonzero(x: Tensor, /, axis: Any = None, *, keepdims: bool = False) -> Tensor:
+    """The number of elements that are not zero."""
+    return sum(astype(x, dtypes.bool_), axis, keepdims=keepdims)
 
 
 def _variance(x: Tensor, axis: Any, correction: float, keepdims: bool) -> Tensor:
     centred = x - mean(x, axis, keepdims=True)
-    squares = sum(centred * centred, axis, keepdims=keepdims)
+    squares = sum(real(centred * conj(centred)), axis, keepdims=keepdims)
     freedom = full_like(squares, _count(x, axis)) - correction
     return squares / where(freedom > 0, freedom, 0)
 
@@ -105,14 +113,14 @@ def _variance(x: Tensor, axis: Any, correction: float, keepdims: bool) -> Tensor
 def var(x: Tensor, /, axis: Any = None, *, correction: float = 0.0, keepdims: bool = False) -> Tensor:
     """The variance, over the count less `correction`. It does not lose precision to a large mean."""
     x, dtype = in_full_precision(x)
-    return astype(_variance(x, axis, correction, keepdims), dtype)
+    return astype(_variance(x, axis, correction, keepdims), real_dtype(dtype))
 
 
 @composite()
 def std(x: Tensor, /, axis: Any = None, *, correction: float = 0.0, keepdims: bool = False) -> Tensor:
     """The square root of `var`."""
     x, dtype = in_full_precision(x)
-    return astype(sqrt(_variance(x, axis, correction, keepdims)), dtype)
+    return astype(sqrt(_variance(x, axis, correction, keepdims)), real_dtype(dtype))
 
 
 @composite()
@@ -172,3 +180,28 @@ def cumulative_prod(
 ) -> Tensor:
     """The running product along an axis, which starts from 1 if `include_initial`."""
     return _running(reductions.cumulative_prod, 1, x, axis, dtype, include_initial)
+
+
+def diff(x: Operand, /, *, axis: int = -1, n: int = 1, prepend: Operand = None, append: Operand = None) -> Tensor:
+    """Each element less the one before it along an axis, `n` times over, once the ends have been extended."""
+    if prepend is None and append is None:
+        return _diff([as_tensor(x)], 0, axis, n)
+    parts = operands(*[part for part in (prepend, x, append) if part is not None])
+    return _diff(parts, int(prepend is not None), axis, n)
+
+
+@composite(0)
+def _diff(parts: Sequence[Tensor], middle: int, axis: int, n: int) -> Tensor:
+    x = parts[middle]
+    axis = as_axis(axis, x.ndim)
+    if as_int(n, "n") < 0:
+        raise InvalidArgument(f"n must not be negative, as {n} is")
+    if len(parts) > 1:
+        x = concat([part if part.ndim else broadcast_to(part, replaced(x.shape, axis, 1)) for part in parts], axis=axis)
+    for _ in range(n):
+        if x.shape[axis] == 0:
+            break
+        count = dims.greatest(x.shape[axis] - 1, 0)
+        later, earlier = (Tensor(views.sliced(x._value, axis, start, count)) for start in (1, 0))
+        x = later != earlier if x.dtype is dtypes.bool_ else later - earlier
+    return x

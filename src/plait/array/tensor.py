@@ -1,11 +1,14 @@
 """The handle through which users hold a value."""
 
+import math
 import operator
+import sys
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 
+from plait.base import dims
 from plait.base.builtin import allocator
 from plait.base.dtypes import DType
 from plait.base.errors import Error, InvalidArgument
@@ -17,6 +20,32 @@ if TYPE_CHECKING:
     from plait.array.operators import Operators
 else:
     Operators = object  # `plait.array.operators` attaches the real ones, since they are built on this class
+
+
+_API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
+
+
+class DebugInfo(NamedTuple):
+    shape: tuple[Any, ...]
+    strides: tuple[Any, ...]
+    nbytes: Any
+
+
+def unshared(value: Value) -> Value:
+    """The value in memory of its own, which matters only to those who share memory through DLPack or NumPy."""
+    return value.handler.compact(value) if isinstance(value.handler, Device) else value
+
+
+def _summary(array: np.ndarray, prefix: str) -> str:
+    edge = 3 if array.ndim <= 2 else 2 if array.ndim == 3 else 1
+    if math.prod(min(size, 2 * edge) for size in array.shape) > 256:  # NumPy would print both ends of every axis
+        return f"{_summary(array.flat[:6], prefix)[:-1]}, ...]"
+    formats: Any = {"object": lambda item: repr(item) if len(item) <= 40 else f"{item[:40]!r}..."}
+    return np.array2string(array, separator=", ", prefix=prefix, threshold=100, edgeitems=edge, formatter=formats)
+
+
+def _unpickled(array: np.ndarray) -> "Tensor":
+    return Tensor(context.default_device().from_numpy(array))
 
 
 class Tensor(Operators):
@@ -44,6 +73,12 @@ class Tensor(Operators):
     def device(self) -> Device:
         """Where ops on this tensor run."""
         return self._value.spec.device or context.default_device()
+
+    @property
+    def backing_device(self) -> Device:
+        """Where its bytes are. That is `device`, unless that one wraps tensors of another."""
+        inner = self._value.payload
+        return inner.backing_device if isinstance(inner, Tensor) else self.device
 
     @property
     def ndim(self) -> int:
@@ -75,6 +110,14 @@ class Tensor(Operators):
             raise InvalidArgument("only a tensor of one element is a number or a truth value").at(f"item({value.spec})")
         return array.item()
 
+    def debug_info(self) -> DebugInfo:
+        """How the tensor lies on its device: its `shape`, its `strides` in bytes, and the `nbytes` of its elements."""
+        inner = self._value.payload
+        if isinstance(inner, Tensor):
+            return inner.debug_info()
+        packed = tuple(step * self.dtype.itemsize for step in dims.row_major(self.shape))
+        return DebugInfo(self.shape, getattr(inner, "strides", packed), self.nbytes)
+
     def _rebind(self, value: Value) -> None:
         if frame := scope.current().frame:
             frame.rebound.setdefault(id(self), (self, self._value))
@@ -82,6 +125,23 @@ class Tensor(Operators):
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.array(self.numpy(), dtype, copy=copy)
+
+    def __array_namespace__(self, /, *, api_version: str | None = None) -> Any:
+        if api_version not in (None, *_API_VERSIONS):
+            raise InvalidArgument(f"the Array API versions are {', '.join(_API_VERSIONS)}, not {api_version!r}")
+        return sys.modules["plait"]
+
+    def __dlpack__(
+        self, /, *, stream: Any = None, max_version: Any = None, dl_device: Any = None, copy: bool | None = None
+    ) -> Any:
+        from plait.array import dlpack
+
+        return dlpack.export(self, stream, max_version, dl_device, copy)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        from plait.array import dlpack
+
+        return dlpack.device_of(self)
 
     def __bool__(self) -> bool:
         return bool(self.item())
@@ -115,17 +175,19 @@ class Tensor(Operators):
         return type(self)(self._value)
 
     def __deepcopy__(self, memo: object) -> Self:
-        return self.__copy__()
+        return type(self)(unshared(self._value)) if type(self) is Tensor else self.__copy__()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """It comes back on the default device."""
+        return _unpickled, (self.numpy(),)
 
     def __repr__(self) -> str:
         name = type(self).__name__
         try:
-            array = self.numpy()
-            edge = 3 if array.ndim <= 2 else 2 if array.ndim == 3 else 1
-            contents = np.array2string(array, separator=", ", prefix=f"{name}(", threshold=100, edgeitems=edge)
+            contents = _summary(self.numpy(), f"{name}(")
         except Error:
             contents = "<no value>"
-        contents = contents if len(contents) < 1800 else f"{contents[:1800]}..."
+        contents = contents if len(contents) < 1500 else f"{contents[:1500]}..."
         return f"{name}({contents}, shape={self.shape}, dtype={self.dtype}, device={self.device.short_name})"
 
 

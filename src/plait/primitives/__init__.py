@@ -1,10 +1,14 @@
-"""The primitives, a file to a family. Importing this package registers them all."""
+"""The primitives, a file to a family.
+
+Importing this package registers all but the library calls, which `sorting`, `fourier` and `decompositions` add.
+"""
 
 from plait.primitives import (
     arithmetic,
     assembly,
     casts,
     checks,
+    complex_parts,
     creation,
     division,
     dot,
@@ -20,6 +24,7 @@ __all__ = [
     "assembly",
     "casts",
     "checks",
+    "complex_parts",
     "creation",
     "division",
     "dot",

@@ -27,6 +27,8 @@ def scalar_array(fill: complex | bytes, dtype: DType) -> np.ndarray:
 def _infer_full(fill: complex | Poly | bytes, shape: Shape, dtype: DType) -> Spec:
     if dtype.kind in dtypes.INTEGER and isinstance(fill, int) and not dtype.limits[0] <= fill <= dtype.limits[1]:
         raise InvalidArgument(f"{fill} does not fit in {dtype}")
+    if isinstance(fill, bytes) != (dtype is dtypes.string) or (type(fill) is complex and dtype.kind in dtypes.REAL):
+        raise InvalidArgument(f"{fill!r:.40} is not a value of {dtype}")
     return Spec(shape, dtype)
 
 

@@ -4,6 +4,7 @@ The int64 indices share one shape, and stand for consecutive axes from `axis` on
 """
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any, Literal
 
 import numpy as np
@@ -39,6 +40,13 @@ def _infer_gather(x: Spec, *indices: Spec, axis: int) -> Spec:
     require_alike(indices)
     require_axes(x, range(axis, axis + len(indices)))
     return x.with_shape(_selected_shape(x, indices, axis))
+
+
+def _gather_array(x: np.ndarray, *indices: np.ndarray, axis: int) -> np.ndarray:
+    with suppress(IndexError):  # NumPy checks the indices itself, unless there is nothing to read
+        if x.size:
+            return x[(slice(None),) * axis + (*indices, ...)]
+    return x[_checked_key(x, indices, axis)]
 
 
 def _checked_key(x: np.ndarray, indices: Sequence[np.ndarray], axis: int) -> tuple[Any, ...]:
@@ -97,7 +105,7 @@ gather = linear(
     lambda cotangent, x, *indices, axis: [scatter(full(x.spec, 0), cotangent, *indices, axis=axis, mode="add")],
     operands=1,
     infer=_infer_gather,
-    kernel=lambda x, *indices, axis: x[_checked_key(x, indices, axis)],
+    kernel=_gather_array,
     batch=_batch_gather,
     element=_gather_element,
     checks=_range_checks,

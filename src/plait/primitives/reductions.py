@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from plait.base import dims, dtypes
+from plait.base import dims, dtypes, expr
 from plait.base.dims import Shape
 from plait.base.dtypes import DType
 from plait.base.errors import InvalidArgument
 from plait.base.expr import Expr, select
-from plait.base.loops import Combine, Loops, Source, Write, loop_over
+from plait.base.loops import Check, Combine, Loops, Source, Write, loop_over
 from plait.core.op import Op, register
 from plait.core.spec import Spec
 from plait.core.value import Value, full
@@ -134,11 +134,18 @@ def _extreme(name: str, ufunc: np.ufunc, combine: Combine) -> Op:
     """NaN wins, and 0.0 is above -0.0, so that the result does not depend on the order of the work."""
     is_max = combine == "max"
 
+    def emptiness(*witness: int) -> InvalidArgument:
+        return InvalidArgument(f"an empty axis has no {'greatest' if is_max else 'least'} element")
+
+    def checks(x: Source, axes: Axes) -> list[Check]:
+        sizes = [x.shape[axis] for axis in axes if x.dtype is not dtypes.bool_]
+        return [Check((), expr.index(n) > 0, expr.index(0), emptiness) for n in sizes if not dims.surely_at_most(1, n)]
+
     def infer(x: Spec, axes: Axes) -> Spec:
         require_axes(x, axes)
         require_kind(x.dtype, dtypes.ORDERED)
         if x.dtype is not dtypes.bool_ and any(x.shape[axis] == 0 for axis in axes):
-            raise InvalidArgument(f"an empty axis has no {'greatest' if is_max else 'least'} element")
+            raise emptiness()
         return x.with_shape(_kept(x.shape, axes))
 
     def kernel(x: np.ndarray, axes: Axes) -> np.ndarray:
@@ -170,6 +177,7 @@ def _extreme(name: str, ufunc: np.ufunc, combine: Combine) -> Op:
         kernel,
         batch=lambda inputs, batched, size, axes: op(inputs[0], axes=_shifted(axes)),
         loops=loops,
+        checks=checks,
         work=lambda x, axes: 4 * x.size,
         **_weighted_rules(_share_of_ties),
     )

@@ -1,6 +1,5 @@
 """Ops that only rearrange indices. Eagerly they share memory, and compiled they cost nothing."""
 
-import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -220,8 +219,12 @@ def flipped(x: Value, axis: int) -> Value:
 
 
 def diagonal(x: Value, offset: int = 0) -> Value:
-    """A diagonal of each matrix, as a slice of its flattened elements. The number of columns must be known."""
+    """A diagonal of each matrix, as a slice of its flattened elements."""
     *batch, rows, columns = x.shape
     count = dims.greatest(dims.least(rows + min(offset, 0), columns - max(offset, 0)), 0)
     start = 0 if count == 0 else offset if offset >= 0 else -offset * columns
-    return sliced(reshaped(x, (*batch, rows * columns)), len(batch), start, count, operator.index(columns) + 1)
+    flat = reshaped(x, (*batch, rows * columns))
+    if isinstance(columns, int):
+        return sliced(flat, len(batch), start, count, columns + 1)
+    places = PRIMITIVES["iota"](shape=(count,), axis=0) * (columns + 1) + start  # a slice's step cannot be a symbol
+    return PRIMITIVES["gather"](flat, places, axis=len(batch))

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 
 from plait.base.cache import cached_property
 from plait.base.dims import Shape
+from plait.compiler.complex import packed_strides, split_complex
 from plait.compiler.cpu import emit_program, launcher, pool
 from plait.compiler.cpu.fuse import Kernel, fuse
 from plait.compiler.cpu.schedule import PARALLEL_CYCLES, Scheduler
@@ -23,6 +24,8 @@ class Compiled:
         self, graph: Graph, threads: pool.Pool, reusable: Mapping[int, int] = {}, strides: Mapping[int, Shape] = {}
     ) -> None:
         self.graph, self._target, self._pool, self._is_strided = simplify(graph), host(), threads, bool(strides)
+        if (real := split_complex(self.graph)) is not self.graph:
+            self.graph, strides = simplify(real), packed_strides(graph, strides)
         lowered = lower(self.graph, reusable, strides)
         steps = fuse(Scheduler(self._target).run(lowered.steps), set(lowered.outputs), self._target, threads.threads)
         self.program = dataclasses.replace(lowered, steps=steps)

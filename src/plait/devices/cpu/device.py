@@ -28,9 +28,12 @@ class Cpu(Device):
     def __init__(self, index: int) -> None:
         super().__init__(dataclasses.replace(LOCAL, type="CPU", index=index))
         self._single_ops: Cache[Hashable, Graph] = Cache(1024)
+        self._specs: Cache[Hashable, Spec] = Cache(1024)
 
     def from_numpy(self, array: np.ndarray) -> Value:
-        return Value(Spec(array.shape, dtypes.from_numpy(array.dtype), self), self, array)
+        key = array.shape, array.dtype
+        spec = self._specs.get(key) or self._specs.put(key, Spec(array.shape, dtypes.from_numpy(array.dtype), self))
+        return Value(spec, self, array)
 
     def to_numpy(self, value: Value) -> np.ndarray:
         return value.payload
@@ -38,7 +41,7 @@ class Cpu(Device):
     def compact(self, value: Value) -> Value:
         source = value.payload
         if value.dtype is dtypes.string:
-            return value
+            return Value(value.spec, self, source.copy())
         array = buffers.allocate(source.shape, source.dtype, source.nbytes, buffers.LASTING_POOLED_BYTES)
         array[...] = source
         return Value(value.spec, self, array)
@@ -96,7 +99,7 @@ class Cpu(Device):
         from plait.devices.cpu.native import Native
 
         if not can_compile(graph):
-            raise Unimplemented("a function on these dtypes runs through NumPy, and has no code to show")
+            raise Unimplemented("a function on strings runs through NumPy, and has no code to show")
         compiled = Native(self, graph, reusable).compile()
         return Lowered(compiled.graph, compiled.kernels, compiled.code)
 
@@ -108,7 +111,7 @@ def discover(context: Context) -> list[Device]:
 def can_compile(graph: Graph) -> bool:
     values = [*graph.inputs, *[value for node in graph.nodes for value in node.outputs]]
     inner = [each for node in graph.nodes for each in node.subgraphs]
-    return all(value.dtype.kind in dtypes.ORDERED for value in values) and all(map(can_compile, inner))
+    return all(value.dtype is not dtypes.string for value in values) and all(map(can_compile, inner))
 
 
 def _work(op: Op, inputs: Sequence[Spec], outputs: Sequence[Spec], attrs: Attrs) -> int:
