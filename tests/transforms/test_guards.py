@@ -397,7 +397,15 @@ INFER = "step = lambda x: net(x)"
 ADAM = "optimizer = pt.optim.Adam(net, lr=0.1); step = train"
 LISTED = "ws = {}\nstep = lambda x: sum(n * w.sum() for n, w in enumerate({}, 1)) + x"
 PAIR = "pt.Variable(1.0), pt.Variable(2.0)"
+CUSTOM = """
+h = pt.custom_vjp(lambda x: x.sum())
+def rules(box): return lambda x: (x.sum(), x), lambda x, g: (box.k * g * x,)
+h.defvjp(*rules(box))
+step = pt.grad(h)
+"""
 PROGRAM_CHANGES = [
+    (CUSTOM, "box.k = 3.0"),
+    (CUSTOM, "h.defvjp(*rules(Box(k=3.0)))"),
     (INFER, "net.eval()"),
     (INFER, "net.body.layers[1].eps = 1.0"),
     (INFER, "net.head = pt.nn.Linear(3, 1)"),
@@ -429,6 +437,8 @@ PROGRAM_CHANGES = [
     (ADAM + "; optimizer.lr = pt.optim.warmup(lambda n, b=box: b.k, 1)", "box.k = 0.5"),
     ("optimizer = Descent(net.parameters(), lr=0.1); step = train", "Descent.rule = lambda s, lr, n, w, g: [w + g]"),
     ("g = pt.grad(scaling(box))\nstep = lambda x: g(x.sum())", "box.k = 3.0"),
+    ("step = pt.vmap(scaling(box))", "box.k = 3.0"),
+    ("step = pt.vmap(net.head)", "net.head.bias = None"),
     ("step = pt.function(pt.function(scaling(box)))", "box.k = 3.0"),
     ("Net.f = lambda s, x: x * s.k; net.k = 2; g = pt.grad(net.f)\nstep = lambda x: g(x.sum())", "net.k = 3"),
     (LISTED.format(f"[{PAIR}]", "ws"), "ws.reverse()"),

@@ -357,7 +357,7 @@ class Walk:
                 self.follow(self.facts.add(node, "cell", index, held))
         if not is_a(value, (type, ModuleType)):
             for name, held in node.attributes.items():
-                if name == "__wrapped__" or (callable(held) and is_ours(value) and _may_call_users(held)):
+                if name == "__wrapped__" or (_may_call_users(held) and is_ours(value)):
                     self.follow(node, (("attr", name),))
 
     def _special_methods(self, cls: Node) -> None:
@@ -384,4 +384,8 @@ class Walk:
 
 
 def _may_call_users(value: Any) -> bool:
-    return is_a(value, (partial, FunctionType, MethodType)) or is_ours(value) or is_user_defined(value)
+    """Whether `value` is such a function, or a tuple with one, as the rules of a custom gradient are."""
+    return any(
+        is_a(item, (partial, FunctionType, MethodType)) or (callable(item) and (is_ours(item) or is_user_defined(item)))
+        for item in (value if type(value) is tuple else (value,))
+    )
