@@ -164,6 +164,15 @@ def test_bfloat16_stays_bfloat16(name):
     np.testing.assert_allclose(result.numpy().astype(float), expected, rtol=0.02, atol=0.04)
 
 
+@pytest.mark.parametrize("name", CASES)
+def test_vmap(name):
+    function, reference, *shapes = CASES[name]
+    rng = np.random.default_rng(0)
+    xs = [rng.normal(size=(2, *shape)) for shape in shapes]
+    expected = [reference(*lane) for lane in zip(*xs, strict=True)]
+    np.testing.assert_allclose(pt.vmap(function)(*xs).numpy(), expected, rtol=1e-11, atol=1e-13)
+
+
 def test_one_compile_serves_every_batch_and_image_size():
     rng = np.random.default_rng(0)
     w = A(rng.normal(size=(3, 3, 2, 4)))

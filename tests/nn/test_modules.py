@@ -119,3 +119,8 @@ def test_first_weights_have_the_stated_variance():
 def test_orthogonal_weights():
     tall, wide = nn.init.orthogonal((2, 3, 4), gain=2).numpy().reshape(6, 4), nn.init.orthogonal((4, 6)).numpy()
     np.testing.assert_allclose([tall.T @ tall / 4, wide @ wide.T], [np.eye(4)] * 2, atol=1e-5)
+
+
+def test_lanes_of_vmap_drop_different_elements():
+    first, second = pt.vmap(nn.dropout)(pt.ones((2, 100))).tolist()
+    assert first != second

@@ -55,7 +55,8 @@ class Module(Container):
 
     @reprlib.recursive_repr()
     def __repr__(self) -> str:
-        fields = [f"{name}={_describe(held)}" for name, held in vars(self).items() if not name.startswith("_")]
+        shown = [name for name in vars(self) if not name.startswith("_") and name != "training"]
+        fields = [f"{name}={_describe(getattr(self, name))}" for name in shown]
         return _bracketed(f"{type(self).__name__}(", fields, ")")
 
 
