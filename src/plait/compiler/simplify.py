@@ -201,7 +201,17 @@ def _add_zero_once(r: _Rewriter, op: Op, inputs: Sequence[Value], attrs: dict[st
     return None
 
 
+def _multiply_outer_products(r: _Rewriter, op: Op, inputs: Sequence[Value], attrs: dict[str, Any]) -> Value | None:
+    """A product with one term to each sum is elementwise, and can be done where it is used."""
+    if op is not dot or inputs[0].shape[-1] != 1 or inputs[0].dtype.kind == "complex":
+        return None
+    shape = (*inputs[0].shape[:-1], inputs[1].shape[-1])
+    terms = r.apply(arithmetic.multiply, *[r.apply(views.broadcast, value, shape=shape) for value in inputs])
+    return r.apply(arithmetic.add, terms, r.apply(creation.full, fill=0, shape=shape, dtype=terms.dtype))
+
+
 _RULES = (
+    _multiply_outer_products,
     _fold_views,
     _fold_constants,
     _work_before_broadcasts,

@@ -22,6 +22,7 @@ PARALLEL_CYCLES = 10_000
 """Less work than this, about 3 microseconds, is done by one thread."""
 
 _REPACK_CYCLES = 4  # for each vector that a transposition moves
+_REPACK_PENALTY = 32  # a transposed copy costs more than its cycles, since it usually ends a kernel
 _ACROSS_LANES_CYCLES = 10  # to combine the lanes of a vector
 
 
@@ -230,7 +231,7 @@ def _cycles_per_point(stage: Stage, vector: Var | None, lanes: int) -> float:
     cycles = stage.cost / 2 + 1.0
     for load in stage.loads:
         if _transposable(load, vector, stage):
-            cycles += 2 * _REPACK_CYCLES * estimate(span(load)) / max(1, estimate(stage.points))
+            cycles += _REPACK_PENALTY * estimate(span(load)) / max(1, estimate(stage.points))
         elif dims.stride(load.position, vector) not in (-1, 0, 1):
             cycles += 2 * lanes
     passes = -(-size // lanes)

@@ -1,0 +1,109 @@
+"""Cuts a kernel's rows into chunks for the threads, and its chunks into tiles for the cache."""
+
+import math
+from dataclasses import dataclass
+
+from plait.base import dims
+from plait.base.dims import Dim, estimate
+from plait.compiler.cpu.nests import Loops, Nest, Product
+from plait.compiler.cpu.target import Target
+from plait.compiler.program import Buffer, Step
+
+_MAX_CHUNKS = 64
+_CHUNKS_FOR_A_THREAD = 8  # enough for stealing to even out a thread that is slow or late
+_BYTES_PER_CYCLE = 16
+_CYCLES_FOR_A_PARTIAL_BYTE = 16  # the work that a chunk must do for its partial results to cost a few percent
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel(Step):
+    """`rows` are split into `chunks` for the threads, at multiples of `grain`, and each chunk into tiles."""
+
+    nests: tuple[Nest, ...]
+    rows: Dim
+    chunks: Dim
+    grain: int
+    tile: int
+    scratch: frozenset[Buffer]
+    """The buffers that never leave a tile, of which each thread holds one tile's worth."""
+
+    @property
+    def reads(self) -> list[Buffer]:
+        outside = self.scratch.union(self.writes)
+        return [buffer for nest in self.nests for buffer in nest.reads if buffer not in outside]
+
+    @property
+    def writes(self) -> list[Buffer]:
+        return [nest.stage.out for nest in self.nests if nest.stage.out not in self.scratch]
+
+    def __str__(self) -> str:
+        head = f"kernel of {self.rows} rows in {self.chunks} chunks, {self.tile} to a tile"
+        scratch = f"; scratch {', '.join(sorted(map(repr, self.scratch)))}" if self.scratch else ""
+        return "\n  ".join([head + scratch, *map(str, self.nests)])
+
+
+def tile(
+    nests: tuple[Nest, ...], rows: Dim, local: set[Buffer], target: Target, threads: int, least_shared: int
+) -> Kernel:
+    """`local` holds the buffers that no other kernel uses. Less than `least_shared` cycles go to one thread."""
+    read = {buffer for nest in nests for buffer in nest.reads}  # only a reader has shown that it is cut by rows
+    scratch = frozenset(nest.stage.out for nest in nests if not nest.crosses) & read & local
+    count = rows if isinstance(rows, int) else 1 << 30
+    row_cycles = _cycles(nests, scratch) / estimate(rows)
+    grain, least = _wishes(nests, rows)
+    chunks = min(_MAX_CHUNKS, int(count * row_cycles) // (least_shared // 2), count)
+    if partials := sum(estimate(nest.stage.out.nbytes) for nest in nests if nest.crosses):
+        # The order of a sum follows the chunks, so here they must not depend on the number of threads.
+        affordable = int(count * row_cycles) // (_CYCLES_FOR_A_PARTIAL_BYTE * partials)
+        chunks = 1 << max(1, min(chunks, max(2, min(affordable, 2 * count // least)))).bit_length() - 1
+    else:
+        chunks = min(
+            chunks, threads * max(1, min(_CHUNKS_FOR_A_THREAD, count // least // threads)) if threads > 1 else 1
+        )
+        chunks = max(1, chunks - chunks % threads if chunks > threads else chunks)
+    while grain > 1 and count < 4 * grain * chunks and count % (grain * chunks):
+        grain //= 2
+    chunk_rows = -(-count // (grain * chunks)) * grain
+    is_tiled = len(nests) > 1 or nests[0].crosses
+    tiles = max(1, chunk_rows // max(least, _rows_in_cache(nests, rows, target))) if is_tiled else 1
+    shared: Dim = chunks
+    if not isinstance(rows, int):
+        shared = dims.least(chunks, dims.ceil_divide(rows, grain * math.ceil(least_shared / 2 / row_cycles / grain)))
+    return Kernel(nests, rows, shared, grain, -(-chunk_rows // (tiles * grain)) * grain, scratch)
+
+
+def _cycles(nests: tuple[Nest, ...], scratch: frozenset[Buffer]) -> int:
+    """The time that the arithmetic or the memory traffic takes, whichever is longer."""
+    moved = {
+        buffer: min(estimate(buffer.nbytes), estimate(nest.stage.points) * buffer.dtype.itemsize)
+        for nest in nests
+        for buffer in nest.reads + nest.writes
+        if buffer not in scratch
+    }
+    return max(1, sum(moved.values()) // _BYTES_PER_CYCLE, sum(nest.cycles for nest in nests))
+
+
+def _wishes(nests: tuple[Nest, ...], rows: Dim) -> tuple[int, int]:
+    """The multiple, and the least number, of rows that make an efficient tile. A light nest can afford any."""
+    grain, least, heaviest = 1, 1, max(nest.cycles for nest in nests)
+    for nest in nests:
+        depth, steps = nest.cut(rows)
+        if depth and nest.cycles * 32 >= heaviest:
+            multiple, fewest = nest.wishes(nest.tiled[depth - 1])
+            grain = max(grain, multiple // math.gcd(multiple, steps if isinstance(steps, int) else 1))
+            least = max(least, -(-fewest // max(1, estimate(steps))))
+    return grain, least
+
+
+def _rows_in_cache(nests: tuple[Nest, ...], rows: Dim, target: Target) -> int:
+    """Loops are quickest from the first level of cache. Products need more rows than that holds, and are content."""
+    likely = estimate(rows)
+
+    def tiled_bytes(nest: Nest) -> int:
+        cut = [
+            b for b in nest.reads + nest.writes if not isinstance(nest, Loops) or estimate(nest.rows_of(b)) >= likely
+        ]
+        return sum(estimate(buffer.nbytes) for buffer in cut)
+
+    room = target.l2_bytes if any(isinstance(nest, Product) for nest in nests) else target.l1_bytes
+    return room // 2 // max(1, max(map(tiled_bytes, nests)) // likely)
