@@ -11,9 +11,9 @@ from plait.base import dims, dtypes
 from plait.base.dims import Dim, Symbol
 from plait.compiler import memory
 from plait.compiler.cpu import emit_nest, fetch_queue, gemm, prefetch, transposer
-from plait.compiler.cpu.fuse import Kernel
 from plait.compiler.cpu.nests import Nest, Pack, Product, Transpose
 from plait.compiler.cpu.target import Target
+from plait.compiler.cpu.tiling import Kernel
 from plait.compiler.llvm.builder import Function, Int, Module
 from plait.compiler.llvm.expressions import Emitter, memory_type
 from plait.compiler.program import PASSED, Branch, Buffer, LibraryCall, Loop, Program, Raise, Step, all_steps
@@ -42,6 +42,13 @@ def emit(program: Program, target: Target, threads: int) -> Emitted:
 def cycles_of(steps: list[Step]) -> int:
     """The work that the steps are likely to be, if each loop among them made one trip."""
     return sum(nest.cycles + 20 for step in all_steps(steps) if isinstance(step, Kernel) for nest in step.nests)
+
+
+def _cycles_in_call(steps: list[Step]) -> Dim:
+    """Like `cycles_of`, for the sizes that the symbols have."""
+    nests = [nest for step in all_steps(steps) if isinstance(step, Kernel) for nest in step.nests]
+    rates = [max(1, 64 * nest.cycles // max(1, dims.estimate(nest.stage.points))) for nest in nests]
+    return 20 * (len(nests) + 1) + dims.offset([nest.stage.points for nest in nests], rates) // 64
 
 
 def _plan_scratch(kernel: Kernel) -> tuple[memory.Arena, Dim]:
@@ -76,6 +83,7 @@ class _Writer:
         program = self.program
         f = self.module.function("entry", ["ptr %arguments"], "i1")
         f.do(f"%frame = alloca [{2 + len(self.symbols)} x i64]")
+        self.patience = f.variable("i64", _POLL_CYCLES)  # the work that loops may do before Python sees signals
         extras = 2 + len(self.arguments)
         is_small = isinstance(self.size, int) and self.size <= _STACK_BYTES
         on_stack = is_small and not any(b.overwrites for b in program.outputs)
@@ -142,10 +150,9 @@ class _Writer:
             go_on_if(self._flag(e, loop.flag) if loop.count is None else f.compare("slt", trip, e.index(loop.count)))
             self._block(f, loop.blocks[0])
             f.store("i64", f.add(trip, 1), slot)
-            is_unknown = self.program.symbols or any(isinstance(step, Loop) for step in all_steps(loop.blocks[0]))
-            trips = min(_POLL_CYCLES // (cycles_of(loop.blocks[0]) + 20), 64 if is_unknown else _POLL_CYCLES)
-            period = (1 << max(trips, 1).bit_length() - 1) - 1
-            with f.when(f.compare("eq", f.op(f"and i64 {trip}, {period}"), period), unlikely=True):
+            self.patience.set(left := f.sub(self.patience.get(), e.index(_cycles_in_call(loop.blocks[0]))))
+            with f.when(f.compare("slt", left, 0), unlikely=True):
+                self.patience.set(_POLL_CYCLES)
                 self._ask_host(f, POLL, "null")
 
     def _call_host(self, e: Emitter, step: Raise | LibraryCall) -> None:

@@ -7,9 +7,10 @@ from plait.base.cache import cached_property
 from plait.base.dims import Shape
 from plait.compiler.complex import packed_strides, split_complex
 from plait.compiler.cpu import emit_program, launcher, pool
-from plait.compiler.cpu.fuse import Kernel, fuse
+from plait.compiler.cpu.fuse import fuse
 from plait.compiler.cpu.schedule import PARALLEL_CYCLES, Scheduler
 from plait.compiler.cpu.target import host
+from plait.compiler.cpu.tiling import Kernel
 from plait.compiler.llvm.jit import Library
 from plait.compiler.lower import lower
 from plait.compiler.program import Loop, all_steps
