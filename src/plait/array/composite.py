@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeVar, cast
 import numpy as np
 
 from plait.array.convert import SCALARS, as_tensor, asarray, operands, scalar_beside
-from plait.array.tensor import Tensor
+from plait.array.tensor import Tensor, blank_tensor
 from plait.base.cache import Cache
 from plait.base.errors import Error
 from plait.core import dispatch, scope
@@ -20,14 +20,13 @@ from plait.core.handler import Handler
 from plait.core.scope import PLAIN, current
 from plait.core.spec import Spec
 from plait.core.trace import trace
-from plait.core.value import Value
+from plait.core.value import Value, blank_value
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 PUBLIC_OPS: dict[str, Callable[..., Any]] = {}
 
 _PLANS = 512  # for each op
-_new = object.__new__
 
 
 class _Traced(NamedTuple):
@@ -61,7 +60,7 @@ class _Composite:
             active = current()
             if active.trace is not None or key is None:
                 return run([Tensor(value) for value in values])
-            graph, constants, pack = self.traces.get(key) or self.traces.put(key, _trace(run, values))
+            graph, constants, pack = self.traces.get(key) or self.traces.put(key, _trace(self.name, run, values))
             results = dispatch.call(graph, [*values, *constants])
             device = results[0].handler if results else None
             if active is PLAIN and pack is None and not constants and device and not device.level:
@@ -76,7 +75,7 @@ class _Composite:
         return error.at(dispatch.describe_call(self.name, [value.spec for value in values]))
 
 
-def _trace(run: Callable[[list[Tensor]], Any], values: Sequence[Value]) -> _Traced:
+def _trace(name: str, run: Callable[[list[Tensor]], Any], values: Sequence[Value]) -> _Traced:
     packs: list[Any] = []
 
     def on_values(*inputs: Value) -> list[Value]:
@@ -86,7 +85,7 @@ def _trace(run: Callable[[list[Tensor]], Any], values: Sequence[Value]) -> _Trac
 
     with scope.changed(device=None):  # the caller's scope places the graph as a whole
         graph, constants = trace(on_values, [value.spec for value in values], records_lines=False)
-    return _Traced(graph, constants, packs[0])
+    return _Traced(graph.replace(name=name), constants, packs[0])
 
 
 def unary(fn: Callable[[Tensor], Tensor], name: str | None = None) -> Callable[[Any], Tensor]:
@@ -97,7 +96,7 @@ def unary(fn: Callable[[Tensor], Tensor], name: str | None = None) -> Callable[[
     def wrapper(x: Any, /) -> Tensor:
         a = (x if type(x) is Tensor else as_tensor(x))._value
         if (found := find(a.spec)) and found[1] is a.handler and current() is PLAIN:
-            result, value = _new(Tensor), _new(Value)
+            result, value = blank_tensor(), blank_value()
             run, value.handler, value.spec = found
             value.payload = run(a.payload)
             result._value = value
@@ -118,7 +117,7 @@ def binary(fn: Callable[[Tensor, Tensor], Tensor], name: str | None = None) -> C
         else:
             a, b = _pair(op, x1, x2)
         if (found := find((a.spec, b.spec))) and found[1] is a.handler is b.handler and current() is PLAIN:
-            result, value = _new(Tensor), _new(Value)
+            result, value = blank_tensor(), blank_value()
             run, value.handler, value.spec = found
             value.payload = run(a.payload, b.payload)
             result._value = value

@@ -100,7 +100,7 @@ def _register(cls: type) -> bool:
         if isinstance(node, Container):
             names = tuple(name for name, child in attributes.items() if _holds_tensors(child))
         else:
-            names = tuple(field.name for field in dataclasses.fields(node))
+            names = tuple({field.name: None for field in dataclasses.fields(node)} | attributes)
         return [getattr(node, name) for name in names], _Fixed(names, attributes | dict.fromkeys(names)), names
 
     def join(fixed: Any, children: Iterable[Any]) -> Any:

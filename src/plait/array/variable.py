@@ -88,5 +88,8 @@ class Variable(Tensor):
         except Error as error:
             raise error.at(dispatch.describe_call("setitem", [cell.spec])) from None
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.numpy(), self.trainable)
+
     def __copy__(self) -> Self:
         return type(self)(self.read(), self.trainable)

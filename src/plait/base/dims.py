@@ -26,11 +26,11 @@ class Atom(Interned):
 
     __slots__ = ("text", "unknowns", "varies")
     text: str
-    unknowns: frozenset["Atom"]
+    unknowns: frozenset[Atom]
     varies: bool  # with a loop variable or with data, and not only with symbols
 
     @property
-    def dim(self) -> "Poly":
+    def dim(self) -> Poly:
         return Poly({(self,): 1})
 
     def greatest(self) -> Dim:
@@ -251,7 +251,7 @@ def substitute(dim: Dim, bindings: Bindings) -> Dim:
     return total(product(atom.substitute(bindings) for atom in term) * factor for term, factor in dim.terms.items())
 
 
-def stride(dim: Dim, var: Var) -> "Dim | None":
+def stride(dim: Dim, var: Var) -> Dim | None:
     """How far `dim` moves for each step of `var`, or None if that is not the same at every step."""
     result: dict[Monomial, int] = {}
     for term, factor in terms(dim).items():
@@ -324,7 +324,7 @@ def ceil_divide(a: Dim, b: Dim) -> Dim:
     return (a + b - 1) // b
 
 
-def exact_quotient(a: Dim, b: Dim) -> "Dim | None":
+def exact_quotient(a: Dim, b: Dim) -> Dim | None:
     """`a / b` if that is a polynomial."""
     if b == 0:
         return None

@@ -136,9 +136,9 @@ def load(buffer: Any, offset: Dim) -> Expr:
 
 def lookup(position: Expr, extent: Dim) -> Dim:
     """`position` as an index into an axis. One that is plain arithmetic stays so, and can be analysed."""
-    if position.op == "index" and dims.surely_at_most(0, position.attr):
-        if dims.surely_at_most(position.attr + 1, extent) or dims.surely_at_most(1, extent):
-            return dims.least(position.attr, extent - 1)
+    is_plain = position.op == "index" and dims.surely_at_most(0, position.attr)
+    if is_plain and (dims.surely_at_most(1, extent) or dims.surely_at_most(position.attr + 1, extent)):
+        return dims.least(position.attr, extent - 1)
     return Lookup(position, extent).dim
 
 

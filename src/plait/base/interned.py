@@ -1,15 +1,15 @@
 """Objects of which there is one for each value, so that comparing and hashing them costs nothing."""
 
-import os
 import threading
 from collections.abc import Hashable
 from typing import Any, Self
 from weakref import WeakValueDictionary
 
+from plait.base.forking import hold_during_fork
+
 _instances: WeakValueDictionary[Hashable, Any] = WeakValueDictionary()
 _lock = threading.RLock()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock._at_fork_reinit)  # type: ignore[attr-defined]
+hold_during_fork(lambda: _lock)
 
 
 class Interned:

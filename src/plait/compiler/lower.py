@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 
 from plait.base import dims, dtypes, expr
-from plait.base.dims import Dim, Shape, Symbol
+from plait.base.dims import Dim, Quotient, Shape, Symbol
 from plait.base.dtypes import DType
 from plait.base.expr import Expr
 from plait.base.loops import Check, Loops, Write, loop_over, neutral
@@ -13,10 +13,10 @@ from plait.compiler import control, sharing
 from plait.compiler.order import overwrite_inputs
 from plait.compiler.program import PASSED, Buffer, LibraryCall, Program, Raise, Stage, Step, extent
 from plait.core.graph import Graph, Node
-from plait.core.value import Value
-from plait.primitives.views import inverse_order
+from plait.primitives.views import inverse_order, reshape
 
 _MAX_DEPTH = 48  # of ops inlined into one another: bounds Python's recursion and the size of one loop
+_MAX_DIVISIONS = 12  # in one index, which each reshape of a view can make several times longer
 
 
 class Lazy:
@@ -79,11 +79,12 @@ class Block:
             order = layouts.get(node.outputs[0]) if node.outputs else None
             results = self._lower(node, [known[value] for value in node.inputs], order, node in spent)
             for value, result in zip(node.outputs, results, strict=True):
-                if (value in shared and not node.op.is_view) or result.depth > _MAX_DEPTH:
+                is_deep = result.depth > _MAX_DEPTH or (node.op is reshape and _is_tangled(result))
+                if (value in shared and not node.op.is_view) or is_deep:
                     axes, index = loop_over(value.shape)
                     element = result(index)
                     is_needed = value in stored or not sharing.is_cheap(element, value.spec.size)
-                    if result.depth > _MAX_DEPTH or (is_needed and (node.op.element or element.op != "load")):
+                    if is_deep or (is_needed and (node.op.element or element.op != "load")):
                         result = self._fill(value.shape, Loops(value.dtype, [Write(axes, index, element)]), order)
                 known[value] = result
         return [known[value] for value in graph.outputs]
@@ -166,6 +167,14 @@ class Block:
             witness = self.new_buffer(1, dtypes.int64)
             self._write(witness, (), Write((), (), expr.select(check.ok, PASSED, failure), "max", check.axes))
             self.steps.append(Raise(witness, check, node))
+
+
+def _is_tangled(value: Lazy) -> bool:
+    if value.depth < 4:
+        return False
+    positions = [part.position for part in expr.walk([value(loop_over(value.shape)[1])])]
+    divisions = [sum(atom.varies and isinstance(atom, Quotient) for atom in dims.atoms(each)) for each in positions]
+    return max(divisions) > _MAX_DIVISIONS
 
 
 def _in_order(write: Write, order: Sequence[int]) -> Write:

@@ -11,7 +11,7 @@ from plait.base import dims
 from plait.base.cache import cached_property
 from plait.base.dims import Bindings, Dim, Poly, Symbol
 from plait.base.errors import Error, InvalidArgument
-from plait.core import dispatch
+from plait.core import dispatch, scope
 from plait.core.spec import Spec
 from plait.core.value import Value
 
@@ -56,9 +56,18 @@ class Graph:
     inputs: tuple[Value, ...]
     nodes: tuple[Node, ...]
     outputs: tuple[Value, ...]
+    name: str = "graph"
+    input_names: tuple[str, ...] = ()
+    output_names: tuple[str, ...] = ()
+    """Like `input_names`: one for each, or none at all."""
 
     def replace(self, **fields: Any) -> "Graph":
-        return dataclasses.replace(self, **{name: tuple(items) for name, items in fields.items()})
+        """A graph with other fields. Names are dropped if what they name changes in number."""
+        fields = {key: field if key == "name" else tuple(field) for key, field in fields.items()}
+        for side in ("input", "output"):
+            if len(fields.get(f"{side}s", old := getattr(self, f"{side}s"))) != len(old):
+                fields.setdefault(f"{side}_names", ())
+        return dataclasses.replace(self, **fields)
 
     @cached_property
     def has_effect(self) -> bool:
@@ -85,7 +94,8 @@ class Graph:
         for node, dead in zip(self.nodes, self.last_uses, strict=True):
             attrs = substitute_attr(node.attrs, sizes) if sizes else node.attrs
             try:
-                results = dispatch.execute(node.op, [known[value] for value in node.inputs], attrs, near)
+                with scope.blaming(node.line or scope.blamed()):
+                    results = dispatch.execute(node.op, [known[value] for value in node.inputs], attrs, near)
             except Error as error:
                 if node.line:
                     node.blame(error)
@@ -105,8 +115,27 @@ class Graph:
             needed.update(node.inputs)
         return result[::-1]
 
+    @cached_property
+    def named_sizes(self) -> dict[Poly, Node]:
+        """Each size that depends on a symbol, here or in an inner graph, and the first node to give it."""
+        found: dict[Poly, Node] = {}
+        for node in reversed(self.nodes):
+            for graph in node.subgraphs:
+                found |= graph.named_sizes
+            found |= {size: node for value in node.outputs for size in value.shape if isinstance(size, Poly)}
+        return found
+
+    def require_sizes(self, sizes: Bindings) -> None:
+        """Raise if, with these values for the symbols, some node would give a negative size."""
+        for size, node in self.named_sizes.items():
+            if isinstance(found := dims.substitute(size, sizes), int) and found < 0:
+                raise node.blame(InvalidArgument(f"the size {size} is {found} in this call, which is negative"))
+
     def verify(self) -> None:
         """Raise `InvalidArgument` unless the graph is closed and each node's results are what its op gives."""
+        for values, names in ((self.inputs, self.input_names), (self.outputs, self.output_names)):
+            if names:
+                require_names(names, len(values))
         defined = set(self.inputs)
         if len(defined) != len(self.inputs):
             raise InvalidArgument("a graph lists one input twice")
@@ -118,7 +147,10 @@ class Graph:
                 raise InvalidArgument(f"{where} defines a value again")
             for graph in node.subgraphs:
                 graph.verify()
-            specs = node.op.unpacked(node.op.infer(*[value.spec for value in node.inputs], **node.attrs))
+            try:
+                specs = node.op.unpacked(node.op.infer(*[value.spec for value in node.inputs], **node.attrs))
+            except (TypeError, ValueError, IndexError) as error:
+                raise InvalidArgument(f"{where} does not suit its inputs and attributes: {error}") from None
             declared = [value.spec for value in node.outputs]
             if len(specs) != len(declared) or not all(map(Spec.fits, specs, declared)):
                 raise InvalidArgument(f"{where} gives {list(specs)} but declares {declared}")
@@ -144,6 +176,11 @@ class Graph:
 
     def __repr__(self) -> str:
         return "\n".join(self._lines())
+
+
+def require_names(names: Sequence[str], count: int) -> None:
+    if not all(isinstance(name, str) for name in names) or not len(names) == len(set(names)) == count:
+        raise InvalidArgument(f"there must be {count} names, all different, not {list(names)}")
 
 
 def bind_symbols(patterns: Sequence[Spec], specs: Sequence[Spec]) -> dict[Symbol, Dim]:

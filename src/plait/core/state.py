@@ -1,17 +1,19 @@
 """Mutable state. A transform puts a frame in front of it, so that graphs stay pure and a failed call changes nothing."""
 
 import itertools
-import os
 import threading
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
-from weakref import WeakSet
+from weakref import WeakValueDictionary
 
 from plait.base.errors import FailedPrecondition
+from plait.base.forking import hold_during_fork
 from plait.core import scope
 from plait.core.value import Value
 
 _order = itertools.count()
-_cells: WeakSet["Cell"] = WeakSet()
+_cells: WeakValueDictionary[int, "Cell"] = WeakValueDictionary()
 
 
 class Cell:
@@ -26,7 +28,7 @@ class Cell:
     def __init__(self, value: Value) -> None:
         self.value: Value | None = value
         self.spec, self.lock, self.order = value.spec, threading.RLock(), next(_order)
-        _cells.add(self)
+        _cells[self.order] = self
 
     def read(self) -> Value:
         frame = scope.current().frame
@@ -37,10 +39,14 @@ class Cell:
         if frame is not None:
             frame.written[self] = value
         else:
-            assert self.spec.device is not None
-            value = self.spec.device.receive(value)
+            value = self.placed(value)
             with self.lock:
                 self.value = value
+
+    def placed(self, value: Value) -> Value:
+        if self.spec.device is None:
+            raise FailedPrecondition("a variable made inside a traced function was used after it ended")
+        return self.spec.device.receive(value)
 
     def stored(self) -> Value:
         value = self.value
@@ -72,10 +78,30 @@ class Frame:
         return cell.stored() if self.parent is None else self.parent.read(cell)
 
 
-def _unlock_all() -> None:
-    for cell in _cells:
-        cell.lock._at_fork_reinit()  # type: ignore[attr-defined]
+@contextmanager
+def _holding(cells: Iterable[Cell]) -> Iterator[None]:
+    with ExitStack() as stack:
+        for cell in sorted(cells, key=lambda cell: cell.order):
+            stack.enter_context(cell.lock)
+        yield
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_unlock_all)
+def holding(cells: Iterable[Cell]) -> AbstractContextManager[None]:
+    """Keep other threads from writing to these variables. Behind a frame, nothing is written yet."""
+    return _holding(cells if scope.current().frame is None else ())
+
+
+def write_all(values: Mapping[Cell, Value]) -> None:
+    """Write to every one of these variables or, if that is interrupted or fails, to none."""
+    if frame := scope.current().frame:
+        return frame.written.update(values)
+    placed = [cell.placed(value) for cell, value in values.items()]
+    with holding(values):
+        list(map(setattr, values, itertools.repeat("value"), placed))  # Python handles no signal inside one builtin
+
+
+def _holding_all() -> AbstractContextManager[None]:
+    return _holding([cell for ref in _cells.valuerefs() if (cell := ref()) is not None])
+
+
+hold_during_fork(_holding_all, outermost=True)  # or a child could inherit half of a training step

@@ -1,35 +1,26 @@
 """Turns IR into machine code and links it into this process."""
 
 import itertools
-import os
 import threading
 import weakref
 from collections.abc import Mapping, Sequence
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 import llvmlite
 import llvmlite.binding as llvm
 
+from plait.base.forking import hold_during_fork
 from plait.compiler.llvm import disk_cache
+
+_LIBRARIES_FOR_A_LINKER = 64
 
 _lock = threading.RLock()
 _names = itertools.count()
 loaded: "weakref.WeakSet[Library]" = weakref.WeakSet()
 
-
-def _hold() -> None:
-    _lock.acquire()
-    llvm.ffi.lib._lock._lock.acquire()
-
-
-def _release() -> None:
-    llvm.ffi.lib._lock._lock.release()
-    _lock.release()
-
-
-if hasattr(os, "register_at_fork"):  # a child must not inherit LLVM in the middle of a call
-    os.register_at_fork(before=_hold, after_in_parent=_release, after_in_child=_release)
+hold_during_fork(lambda: _lock)
+hold_during_fork(lambda: llvm.ffi.lib._lock._lock)
 
 
 @cache
@@ -62,13 +53,17 @@ def _pass_builder(target: Any) -> Any:
     return llvm.create_pass_builder(target, llvm.create_pipeline_tuning_options(speed_level=1))
 
 
-@cache
-def _linker() -> Any:
+@lru_cache(maxsize=1)
+def _linker(generation: int) -> Any:
+    """A linker keeps some memory for each library that it has ever linked, so each serves only a few."""
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    linker = llvm.create_lljit_compiler()
-    linker._owned = True  # never freed: pool threads may still be in its code while the interpreter exits
-    return linker
+    return llvm.create_lljit_compiler()
+
+
+def _unload(tracker: Any, linker: Any) -> None:
+    """The linker is passed so that it outlives the tracker."""
+    tracker.close()
 
 
 class Library:
@@ -81,12 +76,16 @@ class Library:
         for name in exports:
             builder.export_symbol(name)
         with _lock:
-            self._tracker = builder.link(_linker(), f"plait{next(_names)}")
+            number = next(_names)
+            self._linker = _linker(number // _LIBRARIES_FOR_A_LINKER)
+            self._tracker = builder.link(self._linker, f"plait{number}")
+        weakref.finalize(self, _unload, self._tracker, self._linker).atexit = False
         self.addresses: dict[str, int] = {name: self._tracker[name] for name in exports}
         self.size, self.is_shared = len(code), False
         loaded.add(self)
 
     def keep_forever(self) -> "Library":
         self._tracker.detach()
+        self._linker._owned = True  # never freed: pool threads may still be in its code while the interpreter exits
         self.is_shared = True
         return self

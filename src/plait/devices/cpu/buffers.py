@@ -1,5 +1,6 @@
 """Memory for results. Large blocks are aligned, and are kept for reuse because fresh pages are slow to touch."""
 
+import weakref
 from collections import deque
 from contextlib import suppress
 from typing import Any
@@ -14,8 +15,6 @@ LASTING_POOLED_BYTES = 1 << 8  # what users make is read many times, so aligning
 _SLACK_BYTES = 1 << 26
 _MAX_SPARE_BYTES = 1 << 31
 
-_spare: Cache[int, deque[np.ndarray]] = Cache(1024)
-
 
 class _Memory(np.ndarray):
     """NumPy makes a view's base the array's own base only if that is a plain array, and this one is not."""
@@ -24,11 +23,28 @@ class _Memory(np.ndarray):
 class Block(np.ndarray):
     """The loan of some memory to one result. Views of the result keep the result alive, and it keeps this alive."""
 
-    def __del__(self, spare: Any = _spare, deque: Any = deque) -> None:  # globals may be gone at exit
-        size = self.nbytes
-        (spare[size] if size in spare else spare.put(size, deque())).append(self.base)
-        if size > 1 << 26 and _trim is not None:
-            _trim(_MAX_SPARE_BYTES)
+    __slots__ = ("loan",)
+    loan: "_Loan"
+
+
+class _Loan(weakref.ref[np.ndarray]):
+    """When the result dies, a builtin puts this among the spares. Python code there would swallow a Ctrl-C."""
+
+    __slots__ = ("memory",)
+    memory: np.ndarray
+
+
+class _Spares(Cache[int, deque[_Loan]]):
+    """By size. The queues themselves stay, since the loans that are out come back to them."""
+
+    def __missing__(self, size: int) -> deque[_Loan]:
+        return self.setdefault(size, deque(maxlen=_MAX_SPARE_BYTES // size))
+
+    def clear(self) -> None:
+        _trim(0)
+
+
+_spare = _Spares(1024)
 
 
 def allocate(shape: Any, dtype: Any, nbytes: int, pooled_bytes: int = POOLED_BYTES) -> np.ndarray:
@@ -36,20 +52,25 @@ def allocate(shape: Any, dtype: Any, nbytes: int, pooled_bytes: int = POOLED_BYT
         return np.empty(shape, dtype)
     step = 1 << nbytes.bit_length() - 4  # sizes within an eighth of one another share blocks
     size = (nbytes + step - 1) & -step
+    spares = _spare[size]
     try:
-        memory = _spare[size].pop()
-    except (KeyError, IndexError):
+        memory = spares.pop().memory
+    except IndexError:
         memory = _fresh(size)
-    return np.ndarray(shape, dtype, memory.view(Block))
+    result = np.ndarray(shape, dtype, block := memory.view(Block))
+    block.loan = loan = _Loan(result, spares.append)
+    loan.memory = memory
+    return result
 
 
 def _fresh(size: int) -> np.ndarray:
-    _trim(max(_SLACK_BYTES, spare_bytes() - size))  # so the pool stays near the most that was ever in use at once
+    # So the pool stays near the most that was ever in use at once.
+    _trim(min(_MAX_SPARE_BYTES, max(_SLACK_BYTES, spare_bytes() - size)))
     try:
         memory = _Memory(size + 64, np.uint8)
     except MemoryError:
         _trim(0)
-        raise ResourceExhausted(f"there is no memory for {size:,} bytes") from None
+        raise ResourceExhausted(f"there is no memory for {size:,} bytes").at("allocate") from None
     start = -memory.ctypes.data % 64
     return memory[start : start + size]
 

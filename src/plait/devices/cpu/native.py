@@ -3,6 +3,7 @@
 import ctypes
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
+from itertools import starmap
 from typing import Any
 
 import numpy as np
@@ -41,7 +42,8 @@ class Native(Executable):
         super().__init__(device, graph, reusable)
         self.takes_payloads = takes_payloads
         """If so, `run` has the form that `Device.prepare` promises."""
-        self.computed = list(dict.fromkeys(value for value in graph.outputs if value not in set(graph.inputs)))
+        given = set(graph.inputs)
+        self.computed = list(dict.fromkeys(value for value in graph.outputs if value not in given))
         self.variants: Cache[Strides, Callable[..., Any]] = Cache(16)
 
     def compile(self, strides: Strides = ()) -> Compiled:
@@ -73,7 +75,8 @@ class Native(Executable):
         variant = self.variants.get(key) or self.variants.put(key, self._caller(self.compile(key)))
         if not key:
             self.run = variant  # type: ignore[method-assign]
-        return variant(*inputs)
+        [results] = starmap(variant, [inputs])  # unlike a call, this gives an interrupt no chance to lose them
+        return results
 
     def _caller(self, compiled: Compiled) -> Callable[..., Any]:
         graph, program, arena_bytes = self.graph, compiled.program, compiled.emitted.arena_bytes
@@ -81,6 +84,7 @@ class Native(Executable):
             allocate=buffers.allocate, empty=np.empty, is_own=buffers.is_own, Block=buffers.Block, references=references
         )
         source.names |= {"launch": compiled.launch, "library": compiled.library, "general": partial(Native.run, self)}
+        source.names["starmap"] = starmap
         source.names["host"] = partial(_serve, compiled.emitted.host_steps, program.symbols)
         arrays = [f"a{n}" for n in range(len(graph.inputs))]
         parameters = list(arrays)
@@ -123,7 +127,7 @@ class Native(Executable):
         else:
             source.add(call)
         source.add(" = ".join([*results, *arrays * (not self.takes_payloads), "_", "None"]))
-        source.add(f"return general({', '.join(parameters)})")
+        source.add(f"[results] = starmap(general, [{tuple_of(parameters)}])", "return results")
         return source.build(parameters)
 
 

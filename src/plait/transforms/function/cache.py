@@ -1,5 +1,7 @@
 """The traces of one function, and the choice among them."""
 
+import copy
+import dataclasses
 import functools
 import itertools
 import warnings
@@ -8,20 +10,21 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, overload
 
 from plait.base.cache import Cache
-from plait.base.errors import Error, InvalidArgument, user_line
+from plait.base.errors import Error, user_line
+from plait.compiler.simplify import simplify
 from plait.core import context, scope
 from plait.core.context import STATISTICS
+from plait.core.graph import Graph
 from plait.core.handler import Lowered
 from plait.core.spec import Spec
-from plait.transforms.function.arguments import Arguments
-from plait.transforms.function.caller import MISS, write_caller
+from plait.transforms.function.arguments import Arguments, Interface
+from plait.transforms.function.caller import MISS, counts, falling_back, write_caller
 from plait.transforms.function.traced import Traced
 
 MAX_TRACES = 64
 _TRACES_BEFORE_WARNING = 8
 
 _functions: "weakref.WeakSet[Function]" = weakref.WeakSet()
-_counts = {"hits": 0, "misses": 0}
 
 
 class RetraceWarning(UserWarning):
@@ -31,19 +34,17 @@ class RetraceWarning(UserWarning):
 class _Entry:
     def __init__(self, traced: Traced, key: Hashable) -> None:
         self.traced, self.key = traced, key
-        self.caller: Callable[[Sequence[Any]], Any] | None = None
-
-
-def _no_trace(leaves: Sequence[Any]) -> Any:
-    return MISS
+        self.caller: Callable[..., Any] | None = None
+        self.direct: Callable[..., Any] | None = None
 
 
 class _Traces(Cache[int, _Entry]):
-    """The entries by age. `recent` is the caller of the last one used, if its arguments were all leaves."""
+    """The entries by age."""
 
-    def __init__(self) -> None:
+    def __init__(self, owner: "Function") -> None:
         super().__init__(MAX_TRACES)
-        self.recent: Callable[[Sequence[Any]], Any] = _no_trace
+        self.owner = weakref.ref(owner)
+        self.general = functools.partial(Function._find_and_call, weakref.proxy(owner))
         self.by_key: dict[Hashable, list[_Entry]] = {}
         self.numbers = itertools.count(1)
 
@@ -58,60 +59,63 @@ class _Traces(Cache[int, _Entry]):
 
     def clear(self) -> None:
         super().clear()
-        self.recent, self.by_key = _no_trace, {}
+        self.by_key = {}
+        if owner := self.owner():
+            owner.__call__ = lambda *args, **kwargs: self.general(args, kwargs)
 
 
 class Function:
     """A Python function that runs as compiled code. See `pt.function`."""
 
-    __slots__ = ("__dict__", "__weakref__", "_fn", "_signature", "_traces")
+    __slots__ = ("__call__", "__dict__", "__weakref__", "_interface", "_traces")
+    __call__: Callable[..., Any]
+    """A slot, so that a call goes straight to the generated code of the last trace whose arguments were all leaves."""
 
-    def __init__(self, fn: Callable[..., Any], signature: Sequence[Spec] | None) -> None:
-        if not callable(fn):
-            raise InvalidArgument(f"it takes a function, not {type(fn).__name__}").at("function")
-        if signature is not None and not all(isinstance(spec, Spec) for spec in signature):
-            raise InvalidArgument("a signature is a list of pt.Spec").at("function")
-        functools.update_wrapper(self, fn, updated=())
-        self._fn, self._signature, self._traces = fn, signature and tuple(signature), _Traces()
+    def __init__(self, interface: Interface) -> None:
+        functools.update_wrapper(self, interface.fn, updated=())
+        self._interface, self._traces = interface, _Traces(self)
+        self._traces.clear()
         _functions.add(self)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Function":
+        """A function with no traces yet, of a copy of the module or method that this one wraps."""
+        memo[id(self)] = twin = Function(copy.copy(self._interface))  # the module may hold this very function
+        twin.__wrapped__ = twin._interface.fn = copy.deepcopy(self._interface.fn, memo)  # type: ignore[attr-defined]
+        return twin
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else _Method(self, instance)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        result = MISS if kwargs else self._traces.recent(args)
-        if result is MISS:
-            return self._find_and_call(args, kwargs)
-        _counts["hits"] += 1
-        return result
-
     def lower(self, *args: Any, target: str | None = None, **kwargs: Any) -> Lowered:
         """The `graph`, `kernels` and `code` for such a call, without running it."""
-        traced = Traced(self._fn, self._arguments(args, kwargs))
-        return context.lowering_device(traced.device, target).lower(traced.graph, traced.reusable, target)
+        traced = Traced(self._arguments(args, kwargs))
+        lowered = context.lowering_device(traced.device, target).lower(traced.graph, traced.reusable, target)
+        return dataclasses.replace(lowered, graph=simplify(traced.graph))  # a device drops outputs that need no work
 
     def _arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
         try:
-            return Arguments(args, kwargs, self._signature)
+            return Arguments(args, kwargs, self._interface)
         except Error as error:
             raise error.at(self._name) from None
 
     @property
     def _name(self) -> str:
-        return getattr(self, "__qualname__", type(self._fn).__name__)
+        return self._interface.name
 
     def _find_and_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if scope.current().trace is not None:  # the outer trace must see what this one reads
-            return self._fn(*args, **kwargs)
+            if self._interface.signature:
+                args, kwargs = self._arguments(args, kwargs).as_tensors(args, kwargs)
+            return self._interface.fn(*args, **kwargs)
         arguments = self._arguments(args, kwargs)
         for entry in self._traces.by_key.get(arguments.key, ()):
             if (result := self._try(entry, arguments)) is not MISS:
-                _counts["hits"] += 1
                 return result
-        _counts["misses"] += 1
+        counts.misses += 1
         previous = next(reversed(self._traces.values()), None)
-        reason = previous and _what_changed(previous, arguments, self._fn)
-        traced = Traced(self._fn, arguments)
+        reason = previous and _what_changed(previous, arguments)
+        traced = Traced(arguments)
+        traced.require_own(arguments)
         entry, handles = _Entry(traced, arguments.key), traced.take_handles()
         # A value of a transform that the guard cannot find again is good for this call only.
         is_lasting = not any(value.handler.level for value in traced.constants)
@@ -120,17 +124,23 @@ class Function:
             file, _, line = user_line().rpartition(":")
             warnings.warn_explicit(message, RetraceWarning, file, int(line or 0))
         result = self._try(entry, arguments) if is_lasting else MISS
-        return traced.call(handles) if result is MISS else result  # the function may have changed what it read
+        if result is MISS:  # the function changed what it read
+            return traced.call(handles)
+        counts.hits -= 1
+        return result
 
     def _try(self, entry: _Entry, arguments: Arguments) -> Any:
         active = scope.current()
-        if active.frame is None:
+        if arguments.copied:
+            entry.traced.require_own(arguments)
+        if active.frame is None and active.observer is None:
             entry.caller = entry.caller or write_caller(entry.traced, arguments.leaves, active)
-            if (result := entry.caller(arguments.leaves)) is not MISS:
+            if (result := entry.caller(*arguments.leaves)) is not MISS:
                 if arguments.is_flat:
-                    self._traces.recent = entry.caller
+                    self.__call__ = entry.direct = entry.direct or falling_back(entry.caller, self._traces.general)
                 return result
         handles = entry.traced.handles(arguments.leaves)
+        counts.hits += handles is not None
         return MISS if handles is None else entry.traced.call(handles)
 
 
@@ -139,12 +149,12 @@ class _Method(functools.partial[Any]):
         return self.func.lower(*self.args, *args, **kwargs)  # type: ignore[attr-defined]
 
 
-def _what_changed(previous: _Entry, arguments: Arguments, fn: Callable[..., Any]) -> str:
+def _what_changed(previous: _Entry, arguments: Arguments) -> str:
     old, new = previous.key, arguments.key
     assert isinstance(old, tuple) and isinstance(new, tuple)
     if old[0] != new[0]:
         return "the structure of its arguments changed"
-    for position, name in enumerate(arguments.names(fn)):
+    for position, name in enumerate(arguments.names()):
         if (was := old[position + 1]) != (now := new[position + 1]):
             if isinstance(was, Spec) and isinstance(now, Spec):
                 return f"{name} went from {was} to {now}; name the sizes that vary with signature="
@@ -155,16 +165,29 @@ def _what_changed(previous: _Entry, arguments: Arguments, fn: Callable[..., Any]
 
 
 @overload
-def function(fn: Callable[..., Any], *, signature: Sequence[Spec] | None = None) -> Function: ...
+def function(
+    fn: Callable[..., Any] | Graph,
+    *,
+    signature: Sequence[Spec] | None = None,
+    output_names: Sequence[str] | None = None,
+) -> Function: ...
 @overload
-def function(*, signature: Sequence[Spec] | None = None) -> Callable[[Callable[..., Any]], Function]: ...
-def function(fn: Callable[..., Any] | None = None, *, signature: Sequence[Spec] | None = None) -> Any:
-    """Compile `fn` to one native call. Also a decorator, of methods too.
+def function(
+    *, signature: Sequence[Spec] | None = None, output_names: Sequence[str] | None = None
+) -> Callable[[Callable[..., Any]], Function]: ...
+def function(fn: Any = None, *, signature: Any = None, output_names: Any = None) -> Any:
+    """Compile `fn`, a function or a graph, to one native call. Also a decorator, of methods too.
 
     It is traced for each new kind of call: the shapes and dtypes of tensors, the values of other arguments, and the
     globals and attributes that it reads. With a `signature`, one trace serves all the sizes that it names.
+    `output_names` names the resulting tensors in its graph, which otherwise go by dict key or number.
     """
-    return functools.partial(function, signature=signature) if fn is None else Function(fn, signature)
+    if fn is None:
+        return functools.partial(function, signature=signature, output_names=output_names)
+    try:
+        return Function(Interface(fn, signature, output_names))
+    except Error as error:
+        raise error.at("function") from None
 
 
 def _traces_by_function() -> dict[str, int]:
@@ -175,4 +198,4 @@ def _traces_by_function() -> dict[str, int]:
     return result
 
 
-STATISTICS.update(hits=lambda: _counts["hits"], misses=lambda: _counts["misses"], traces=_traces_by_function)
+STATISTICS.update(hits=lambda: counts.hits, misses=lambda: counts.misses, traces=_traces_by_function)

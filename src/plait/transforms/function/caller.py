@@ -1,74 +1,107 @@
 """Writes the one function that checks a trace's guards and calls its machine code."""
 
+import itertools
 from collections.abc import Callable, Sequence
+from types import FunctionType
 from typing import Any
 
-from plait.array.tensor import Tensor
+from plait.array.tensor import Tensor, blank_tensor
 from plait.base.cache import Cache
 from plait.base.codegen import Source, tuple_of
-from plait.base.errors import Error
 from plait.base.ownership import ALONE, references
 from plait.core.graph import substitute_attr
 from plait.core.scope import Scope, current
 from plait.core.spec import Spec
-from plait.core.value import Value
-from plait.transforms.function.traced import Traced
+from plait.core.value import Value, blank_value
+from plait.transforms.function.traced import RENEWED, Traced
 from plait.transforms.guards import snapshot_key
 
 MISS = object()
 
 
-def write_caller(traced: Traced, leaves: Sequence[Any], active: Scope) -> Callable[[Sequence[Any]], Any]:
+class Counts:
+    __slots__ = ("hits", "misses")
+
+    def __init__(self) -> None:
+        self.hits = self.misses = 0
+
+
+counts = Counts()
+
+
+def write_caller(traced: Traced, leaves: Sequence[Any], active: Scope) -> Callable[..., Any]:
     """A function of a call's leaves, which gives `MISS` unless they and all else are as the trace needs."""
     device = traced.device
-    source = Source(MISS=MISS, Tensor=Tensor, Value=Value, new=object.__new__, references=references, current=current)
+    source = Source(Tensor=Tensor, Value=Value, references=references, current=current)
     source.names |= {"device": device, "executable": device.compile(traced.graph, traced.reusable), "key": snapshot_key}
+    source.names |= {"blank_tensor": blank_tensor, "blank_value": blank_value, "miss": _miss, "counts": counts}
     handles = _write_guards(source, traced, leaves, active)
     inputs = [f"v{n}" if traced.specs[n].device is device else f"device.receive(v{n})" for n in traced.used]
     for n, cell in enumerate(traced.cells):
         inputs.append(f"c{n}" if cell.spec.device is device else f"device.receive(c{n})")
     inputs += [source.name(device.receive(value)) for value in traced.constants]
     specs = _write_output_specs(source, traced)
+    source.add("counts.hits += 1")
     if traced.changed:
         source.add(f"{source.name(traced.require_distinct)}({tuple_of(handles)})")
     outputs = [f"r{n}" for n in range(len(specs))]
     _write_call(source, traced, inputs, outputs, specs)
     count = sum(leaf is Tensor for leaf in traced.result_leaves)
     for n in range(count):
-        source.add(f"value = new(Value); value.spec = {specs[n]}; value.handler = device; value.payload = r{n}")
-        source.add(f"t{n} = new(Tensor); t{n}._value = value")
+        source.add(f"value = blank_value(); value.spec = {specs[n]}; value.handler = device; value.payload = r{n}")
+        source.add(f"t{n} = blank_tensor(); t{n}._value = value")
     for n, position in enumerate(traced.changed, count + len(traced.written)):
         source.add(f"{handles[position]}._value = Value({specs[n]}, device, r{n})")
     tensors = iter(range(count))
     results = [f"t{next(tensors)}" if leaf is Tensor else source.name(leaf) for leaf in traced.result_leaves]
+    for n, leaf in enumerate(traced.result_leaves):
+        if isinstance(leaf, RENEWED):
+            results[n] = f"{source.name(traced.renewed)}({results[n]}, {_arguments(traced)})"
     if traced.structure.is_leaf():
         source.add(f"return {results[0]}")
     else:
         source.add(f"return {source.name(traced.structure.unflatten)}({tuple_of(results)})")
-    return source.build(["leaves"])
+    return source.build(["*leaves", "**kwargs"])
+
+
+def falling_back(caller: Any, general: Callable[[tuple[Any, ...], dict[str, Any]], Any]) -> Callable[..., Any]:
+    """The same caller, but in place of giving `MISS` it passes its arguments to `general`."""
+    return FunctionType(caller.__code__.replace(), caller.__globals__ | {"miss": general})
+
+
+def _miss(leaves: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return MISS
+
+
+def _arguments(traced: Traced) -> str:
+    return ", ".join(f"v{n}" for n in range(len(traced.positions)))
 
 
 def _write_guards(source: Source, traced: Traced, leaves: Sequence[Any], active: Scope) -> list[str]:
     """Leaves the value of the nth handle in `vn`, and gives the handles' names."""
     names = [f"x{n}" for n in range(len(leaves))]
     scope = source.name(active)
-    source.add(f"if len(leaves) != {len(names)} or (current() is not {scope} and current() != {scope}): return MISS")
+    source.add(
+        f"if kwargs or len(leaves) != {len(names)} or (current() is not {scope} and current() != {scope}): return miss(leaves, kwargs)"
+    )
     source.add(f"{tuple_of(names)} = leaves")
     for n, leaf in enumerate(leaves):
         if n in traced.positions:
-            source.add(f"if type(x{n}) is not Tensor: return MISS")
+            source.add(f"if type(x{n}) is not Tensor: return miss(leaves, kwargs)")
         else:
-            source.add(f"if key(x{n}) != {source.name(snapshot_key(leaf))}: return MISS")
+            source.add(f"if key(x{n}) != {source.name(snapshot_key(leaf))}: return miss(leaves, kwargs)")
     captured = [f"y{n}" for n in range(len(traced.specs) - len(traced.positions))]
     if not traced.guard.is_trivial:
-        source.add(f"captured = {source.name(traced.guard.check)}()", "if captured is None: return MISS")
+        source.add(
+            f"captured = {source.name(traced.guard.check)}()", "if captured is None: return miss(leaves, kwargs)"
+        )
         source.add(*[f"{tuple_of(captured)} = captured"] * bool(captured))
     handles = [names[position] for position in traced.positions] + captured
     for n, (handle, spec) in enumerate(zip(handles, traced.specs, strict=True)):
         tests = [f"v{n}.spec is not {source.name(spec)}"] * spec.is_static
         tests += [f"v{n}.handler is not {source.name(spec.device)}"] * (n in traced.used)
-        source.add(f"v{n} = {handle}._value", f"if {' or '.join(tests)}: return MISS")
-    source.add(*[f"if v{a} is not v{b}: return MISS" for a, b in traced.twins])
+        source.add(f"v{n} = {handle}._value", f"if {' or '.join(tests)}: return miss(leaves, kwargs)")
+    source.add(*[f"if v{a} is not v{b}: return miss(leaves, kwargs)" for a, b in traced.twins])
     return handles
 
 
@@ -80,12 +113,9 @@ def _write_output_specs(source: Source, traced: Traced) -> list[str]:
 
     def sized(*values: Value) -> tuple[Spec, ...]:
         key = tuple([value.spec for value in values])
-        try:
-            return known.get(key) or known.put(key, substitute_attr(specs, traced.bind(values)))
-        except Error as error:
-            raise error.at("function") from None
+        return known.get(key) or known.put(key, substitute_attr(specs, traced.bind(values)))
 
-    source.add(f"specs = {source.name(sized)}({', '.join(f'v{n}' for n in range(len(traced.positions)))})")
+    source.add(f"specs = {source.name(sized)}({_arguments(traced)})")
     return [f"specs[{n}]" for n in range(len(specs))]
 
 
@@ -93,9 +123,13 @@ def _write_call(source: Source, traced: Traced, inputs: list[str], outputs: list
     """Run the executable, holding the variables that it writes, and give those their new values."""
     cells = {cell: (f"c{n}", source.name(cell)) for n, cell in enumerate(traced.cells)}
     reads = [f"{value} = {name}.stored()" for cell, (value, name) in cells.items() if cell not in traced.written]
-    call = f"{tuple_of(outputs)} = executable.run({', '.join(inputs + [f'free{out}' for out in traced.reusable])})"
+    arguments = tuple_of(inputs + [f"free{out}" for out in traced.reusable])
     if not traced.written:
-        return source.add(*reads, call)
+        return source.add(*reads, f"{tuple_of(outputs)} = executable.run{arguments}")
+    # Python may raise KeyboardInterrupt after any call, but not after it has run through an iterator. So iterators
+    # take the locks, bring the results and release the locks, and no interrupt can leave one of those half done.
+    source.names |= {"starmap": itertools.starmap, "compress": itertools.compress}
+    call = f"[{tuple_of(outputs)}] = starmap(executable.run, [{arguments}])"
     # Reading a variable can wait for its lock, so every lock is taken in one order, before anything is read.
     locks = tuple(cell.lock for cell in sorted(cells, key=lambda cell: cell.order))
     source.names |= {"locks": locks, "acquire": type(locks[0]).acquire, "release": type(locks[0]).release}
@@ -107,7 +141,8 @@ def _write_call(source: Source, traced: Traced, inputs: list[str], outputs: list
         new = f"Value({specs[out]}, device, r{out})"
         new = new if cell.spec.device is traced.device else f"{source.name(cell.spec.device)}.receive({new})"
         commit.append(f"if r{out} is not {value}.payload: {value} = {new}")
-    source.add(" = ".join([*[value for _, _, value, _ in written], "None"]), "held = []", "try:")
+    source.add(" = ".join([*[value for _, _, value, _ in written], "None"]), "held = []")
+    source.add("releases = map(release, compress(locks, held))", "try:")
     source.add("held += map(acquire, locks)", *reads, *take, "try:", indent=1)
     source.add(call, *commit, indent=2)
     source.add(
@@ -118,4 +153,4 @@ def _write_call(source: Source, traced: Traced, inputs: list[str], outputs: list
     source.add(f"if {outputs[-1]!r} in locals():", *[f"    {line}" for line in commit], "raise", indent=2)
     source.add("finally:")
     source.add(*[f"if {value} is not None: {name}.value = {value}" for _, _, value, name in written], indent=1)
-    source.add("[*map(release, locks[: len(held)])]", indent=1)
+    source.add("[*releases]", indent=1)

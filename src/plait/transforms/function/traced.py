@@ -1,20 +1,29 @@
 """One trace of a function, and all that a later call needs in order to use it."""
 
-from collections.abc import Callable, Sequence
+import copy
+from collections.abc import Sequence
 from typing import Any
+
+import numpy as np
 
 from plait.array import tree
 from plait.array.tensor import Tensor
 from plait.array.variable import Variable
+from plait.base import dims
+from plait.base.dims import Poly
 from plait.base.dtypes import DType
-from plait.base.errors import FailedPrecondition, InvalidArgument
-from plait.core import context, dispatch
+from plait.base.errors import Error, FailedPrecondition, InvalidArgument
+from plait.core import context, dispatch, state
+from plait.core.graph import Graph, require_names
 from plait.core.handler import Device
 from plait.core.spec import Spec
 from plait.core.value import Value
-from plait.transforms.function.arguments import Arguments, match_signature
+from plait.transforms.function.arguments import Arguments, Interface, match_signature
 from plait.transforms.guards import Recorder
 from plait.transforms.staging import Staging
+
+RENEWED = (Poly, np.ndarray, set, bytearray)
+"""The kinds of result that calls cannot share: they depend on a named size, or the caller may change them."""
 
 
 class Traced:
@@ -24,11 +33,11 @@ class Traced:
     tensors, then new values for the variables in `written`, then for the handles at `changed`.
     """
 
-    def __init__(self, fn: Callable[..., Any], arguments: Arguments) -> None:
-        names, leaves, staging = arguments.names(fn), list(arguments.leaves), Staging()
+    def __init__(self, arguments: Arguments) -> None:
+        arguments.require_signature()
+        fn, names, leaves, staging = arguments.interface.fn, arguments.names(), list(arguments.leaves), Staging()
         self.names, self.patterns = [names[n] for n in arguments.specs], list(arguments.specs.values())
         self.positions = list(arguments.specs)
-        self.bind([leaves[n]._value for n in self.positions])
         fixed = {names[n]: leaf for n, leaf in enumerate(leaves) if n not in arguments.specs}
         inputs = [staging.trace.placeholder(spec) for spec in self.patterns]
         for position, value in zip(self.positions, inputs, strict=True):
@@ -51,6 +60,7 @@ class Traced:
         _require_unchanged(given, arguments, leaves)
         self.result_leaves = [Tensor if type(leaf) is Tensor else leaf for leaf in self.result_leaves]
         self.cells, self.written = list(staging.bound), list(staging.written)
+        places = {cell: n for n, cell in enumerate(self.cells)}
         graph, captured = staging.trace.finish([], [*results, *staging.written.values(), *updates])
         slots = dict(zip(captured, graph.inputs, strict=True))
         self.specs = [*self.patterns, *[handle._value.spec for handle in handles[len(inputs) :]]]
@@ -65,12 +75,27 @@ class Traced:
         self.used += holders.values()
         self.constants = [value for value in captured if value not in holders]
         inputs += [*[slots[value] for value in holders], *staging.bound.values(), *map(slots.get, self.constants)]  # type: ignore[list-item]
-        self.graph = graph.replace(inputs=inputs)
-        self.reusable = {
-            len(results) + n: len(self.used) + self.cells.index(cell) for n, cell in enumerate(self.written)
-        }
+        self.reusable = {len(results) + n: len(self.used) + places[cell] for n, cell in enumerate(self.written)}
+        self.graph = self._named(graph.replace(inputs=inputs), arguments.interface)
         self.device = _device_for([*inputs, *graph.outputs])
         self._first_handles = [*[arguments.leaves[n] for n in self.positions], *handles[len(self.positions) :]]
+
+    def _named(self, graph: Graph, interface: Interface) -> Graph:
+        """Inputs are named by parameter and outputs by dict key. What has neither is numbered."""
+        paths = [path for path, leaf in zip(self.structure.paths(), self.result_leaves, strict=True) if leaf is Tensor]
+        has_keys = self.structure.type is not None and issubclass(self.structure.type, dict)
+        outputs = [".".join(map(str, path)) if has_keys else f"output{n}" for n, path in enumerate(paths)]
+        if interface.output_names is not None:
+            try:
+                require_names(outputs := list(interface.output_names), len(paths))
+            except Error as error:
+                raise error.at(interface.name) from None
+        inputs = [*self.names, *[f"captured {n}" for n in range(len(self.used) - len(self.names))]]
+        inputs += [f"variable {n}" for n in range(len(self.cells))]
+        outputs += [f"new {inputs[source]}" for source in self.reusable.values()]
+        outputs += [f"changed {n}" for n in range(len(self.changed))]
+        inputs += [f"constant {n}" for n in range(len(self.constants))]
+        return graph.replace(name=interface.name, input_names=inputs, output_names=outputs)
 
     def take_handles(self) -> list[Tensor]:
         """The tensors of the call that was traced, as the function found them. They are given out once."""
@@ -78,7 +103,17 @@ class Traced:
         return handles
 
     def bind(self, values: Sequence[Value]) -> dict[Any, Any]:
-        return match_signature(self.names, self.patterns, [value.spec for value in values])
+        """The size of each symbol in a call with these arguments."""
+        sizes = match_signature(self.graph.name, self.names, self.patterns, [value.spec for value in values])
+        if sizes:
+            self.graph.require_sizes(sizes)
+        return sizes
+
+    def renewed(self, leaf: Any, *values: Value) -> Any:
+        """A result that is no tensor, for a call with these arguments."""
+        if isinstance(leaf, Poly):
+            return dims.substitute(leaf, self.bind(values))
+        return copy.copy(leaf) if isinstance(leaf, RENEWED) else leaf
 
     def handles(self, leaves: Sequence[Any]) -> list[Tensor] | None:
         """The tensors of a call with these leaves, or None if the trace no longer holds."""
@@ -98,15 +133,22 @@ class Traced:
                     "function"
                 )
 
+    def require_own(self, arguments: Arguments) -> None:
+        for n in self.changed:
+            if n < len(self.positions) and self.positions[n] in arguments.copied:
+                reason = f"it changes {self.names[n]} in place, but gets only a copy of a NumPy array"
+                raise InvalidArgument(f"{reason} or of a variable that the signature describes").at(self.graph.name)
+
     def call(self, handles: Sequence[Tensor]) -> Any:
         """The general way to run it, under any transform and on any device."""
         self.require_distinct(handles)
-        self.bind([handle._value for handle in handles[: len(self.positions)]])
-        inputs = [*[handles[n]._value for n in self.used], *[cell.read() for cell in self.cells], *self.constants]
-        outputs = iter(dispatch.call(self.graph, inputs, self.device))
-        result = self.structure.unflatten([Tensor(next(outputs)) if x is Tensor else x for x in self.result_leaves])
-        for cell in self.written:
-            cell.write(next(outputs))
+        self.bind(given := [handle._value for handle in handles[: len(self.positions)]])
+        with state.holding(self.cells if self.written else ()):
+            inputs = [*[handles[n]._value for n in self.used], *[cell.read() for cell in self.cells], *self.constants]
+            outputs = iter(dispatch.call(self.graph, inputs, self.device))
+            leaves = [Tensor(next(outputs)) if x is Tensor else self.renewed(x, *given) for x in self.result_leaves]
+            state.write_all({cell: next(outputs) for cell in self.written})
+        result = self.structure.unflatten(leaves)
         for n in self.changed:
             handles[n]._rebind(next(outputs))
         return result
