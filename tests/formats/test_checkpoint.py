@@ -3,6 +3,7 @@
 import json
 import threading
 import tracemalloc
+import zipfile
 import zlib
 from pathlib import Path
 
@@ -79,6 +80,12 @@ def test_version_1_opens_for_ever():
         "wave": ("complex128", [1 + 2j]),
         "words": ("string", STRINGS.tolist()),
     }
+
+
+def test_a_file_loads_from_inside_an_archive(tmp_path):
+    with zipfile.ZipFile(tmp_path / "all.zip", "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.write(VERSION_1, "run/saved")
+    assert described(load(f"zip://run/saved::{(tmp_path / 'all.zip').as_uri()}")) == described(load(VERSION_1))
 
 
 def test_other_programs_files_load(path):

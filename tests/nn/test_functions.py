@@ -184,6 +184,8 @@ def test_one_compile_serves_every_batch_and_image_size():
     for shape in [(1, 5, 6, 2), (3, 8, 7, 2), (0, 4, 4, 2)]:
         x = A(rng.normal(size=shape))
         np.testing.assert_allclose(compiled(x).numpy(), block(x).numpy(), rtol=1e-12, strict=True)
+    with pytest.raises(InvalidArgument, match="a window spans 2"):
+        compiled(A(np.ones((1, 2, 8, 2))))
 
 
 def column(*numbers, dtype=None):

@@ -124,3 +124,12 @@ def test_orthogonal_weights():
 def test_lanes_of_vmap_drop_different_elements():
     first, second = pt.vmap(nn.dropout)(pt.ones((2, 100))).tolist()
     assert first != second
+
+
+def test_batch_norm_of_a_named_size_refuses_one_row_and_keeps_its_state():
+    norm = nn.BatchNorm(1, momentum=1)
+    compiled = pt.function(norm, signature=[pt.Spec(("n", 1), pt.float32)])
+    compiled(pt.asarray([[1.0], [3.0]]))
+    with pytest.raises(InvalidArgument, match="several values"):
+        compiled(pt.asarray([[5.0]]))
+    assert (norm.mean.item(), norm.variance.item()) == (2, 2)

@@ -221,6 +221,7 @@ def _pending(fs: Any, path: str) -> str | None:
     """The complete file that has yet to replace `path`, if there is one."""
     fs.invalidate_cache(folder := posixpath.dirname(path))
     try:
+        fs.info(_manifest(path))  # not every file system's `open` says so plainly that a file is absent
         with fs.open(_manifest(path), "rb") as file:
             name = file.read(100).decode("latin-1")
     except FileNotFoundError:

@@ -27,7 +27,9 @@ def one_hot(labels: Tensor, /, classes: int, *, dtype: Any = None) -> Tensor:
     """A new last axis with 1 at each integer label and 0 elsewhere. A label outside the classes raises `OutOfRange`."""
     check_indices(labels, classes)
     places = pt.astype(positions((*labels.shape, classes), labels.ndim, labels), pt.int32)
-    return pt.astype(places == pt.astype(labels, pt.int32)[..., None], dtype or default_dtype("float"))
+    return pt.astype(
+        places == pt.astype(labels, pt.int32)[..., None], default_dtype("float") if dtype is None else dtype
+    )
 
 
 @composite(2)

@@ -9,6 +9,7 @@ from plait.array.statistics import in_full_precision
 from plait.array.tensor import Tensor
 from plait.base.errors import InvalidArgument
 from plait.nn.module import Module
+from plait.nn.sizes import require_at_least
 
 
 @composite()
@@ -46,8 +47,8 @@ def batch_norm(
 
 
 def _channel_moments(x: Tensor) -> tuple[Tensor, Tensor]:
-    if math.prod(x.shape[:-1]) in (0, 1):
-        raise InvalidArgument("a channel needs several values to have a variance; to infer, call .eval() on the model")
+    reason = "a channel needs several values to have a variance; to infer, call .eval() on the model"
+    require_at_least(math.prod(x.shape[:-1]), 2, reason)
     x, axes = in_full_precision(x)[0], tuple(range(x.ndim - 1))
     return pt.mean(x, axes), pt.var(x, axes)
 

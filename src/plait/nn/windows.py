@@ -10,6 +10,7 @@ from plait.array.tensor import Tensor
 from plait.base import dims
 from plait.base.dims import Dim
 from plait.base.errors import InvalidArgument
+from plait.nn.sizes import require_at_least
 from plait.primitives import views
 
 Sizes: TypeAlias = int | Sequence[int]
@@ -53,8 +54,8 @@ class Windows:
         self.padding = self._padding(padding, x.shape[1:-1])
         self.is_padded = any(side != 0 for pair in self.padding for side in pair)
         for length, span, pair in zip(x.shape[1:-1], self.spans, self.padding, strict=True):
-            if dims.surely_at_most(length + sum(pair), span - 1):
-                raise InvalidArgument(f"a window spans {span}, but its axis has {length + sum(pair)} with the padding")
+            padded = length + sum(pair)
+            require_at_least(padded, span, f"a window spans {span}, but its axis has {padded} with the padding")
 
     def _padding(self, padding: Padding, lengths: Sequence[Dim]) -> list[tuple[Dim, ...]]:
         if padding == "same":

@@ -71,7 +71,8 @@ class Reader:
     """An open file whose header has been checked against its length."""
 
     def __init__(self, file: BinaryIO) -> None:
-        self.file, size = file, file.seek(0, os.SEEK_END)
+        file.seek(0, os.SEEK_END)
+        self.file, size = file, file.tell()
         file.seek(0)
         length = int.from_bytes(prefix := file.read(8), "little")
         if length > min(size - 8, MAX_HEADER_BYTES):
