@@ -1,8 +1,9 @@
 """Lowers branches and loops.
 
-`cond(flag, *operands, branches=(if_false, if_true))`; `while_loop(*carries, *constants, condition, body)`;
-`scan(*carries, *sequences, *constants, body, carries, sequences, length, reverse)`. Each inner graph takes the
-op's inputs in the same order, less the flag, and with one item of each sequence.
+`cond(flag, *operands, branches=(if_false, if_true))`; `while_loop(*carries, *constants, body)`, which goes on while
+its first carry is true; `scan(*carries, *sequences, *constants, body, carries, sequences, length, reverse)`. Each inner
+graph takes the op's inputs in the same order, less the flag of `cond`, and with one item of each sequence.
+`custom_vjp` runs its `primal` graph in place.
 """
 
 from collections.abc import Callable, Sequence
@@ -16,6 +17,7 @@ from plait.core.graph import Node
 
 if TYPE_CHECKING:
     from plait.compiler.lower import Block, Lazy
+    from plait.core.value import Value
 
 
 def _part(block: "Block", like: Buffer, home: tuple[Buffer, Dim] | None = None) -> Buffer:
@@ -23,13 +25,19 @@ def _part(block: "Block", like: Buffer, home: tuple[Buffer, Dim] | None = None) 
     return Buffer(f"b{next(block.numbers)}", like.size, like.dtype, home)
 
 
+def _reading(buffers: Sequence[Buffer], like: Sequence["Lazy | Value"]) -> list["Lazy"]:
+    from plait.compiler.lower import Lazy  # which imports this module
+
+    return [Lazy.loading(buffer, value.shape) for buffer, value in zip(buffers, like, strict=True)]
+
+
 def _in_memory(block: "Block", sources: Sequence["Lazy"]) -> tuple[list[Buffer], list["Lazy"]]:
     buffers = [block.store(source) for source in sources]
-    return buffers, [source.loading(buffer, source.shape) for buffer, source in zip(buffers, sources, strict=True)]
+    return buffers, _reading(buffers, sources)
 
 
 def _lower_cond(block: "Block", node: Node, sources: list["Lazy"]) -> list["Lazy"]:
-    buffers, (flag, *operands) = _in_memory(block, sources)
+    buffers, (_, *operands) = _in_memory(block, sources)
     results = [block.new_buffer(value.spec.size, value.dtype) for value in node.outputs]
     arms = []
     for graph in node.attrs["branches"]:
@@ -38,7 +46,7 @@ def _lower_cond(block: "Block", node: Node, sources: list["Lazy"]) -> list["Lazy
             arm.claim(value).home = (result, 0)
         arms.append(arm.steps)
     block.steps.append(Branch(tuple(arms), tuple(buffers), tuple(results), buffers[0]))
-    return [flag.loading(result, value.shape) for result, value in zip(results, node.outputs, strict=True)]
+    return _reading(results, node.outputs)
 
 
 class _Carries:
@@ -55,12 +63,12 @@ class _Carries:
         self.current = [_part(block, buffer) for buffer in self.first]
 
     def read(self, buffers: Sequence[Buffer]) -> list["Lazy"]:
-        return [value.loading(buffer, value.shape) for buffer, value in zip(buffers, self.initial, strict=True)]
+        return _reading(buffers, self.initial)
 
     def close(
         self, updated: Sequence["Lazy"], operands: Sequence[Buffer], stacks: Sequence[Buffer], count: Dim | None
     ) -> list["Lazy"]:
-        """Add the loop, whose flag is the last carry if it has no `count`, and give the carries' final values."""
+        """Add the loop, whose flag is the first carry if it has no `count`, and give the carries' final values."""
         following = [self.body.claim(value) for value in updated]
         steps = overwrite_inputs(self.body.steps, list(zip(following, self.current, strict=True)))
         final, trip = [], self.counter.dim
@@ -69,22 +77,24 @@ class _Carries:
             room = Buffer(f"{current}s", first.size + gap, first.dtype)
             first.home, current.home, new.home = (room, 0), (room, trip % 2 * gap), (room, (trip + 1) % 2 * gap)
             final.append(_part(self.block, first, current.home))
-        flag = self.current[-1] if count is None else None
+        flag = self.current[0] if count is None else None
         self.block.steps.append(Loop((steps,), (*self.first, *operands), (*final, *stacks), flag, self.counter, count))
         return self.read(final)
 
 
 def _lower_while(block: "Block", node: Node, sources: list["Lazy"]) -> list["Lazy"]:
-    count, condition = len(node.outputs), node.attrs["condition"]
+    count = len(node.outputs)
     buffers, constants = _in_memory(block, sources[count:])
-    carries = _Carries(block, [*sources[:count], *block.run(condition, [*sources[:count], *constants])])
-    body = carries.body
-    updated = _in_memory(body, body.run(node.attrs["body"], [*carries.read(carries.current)[:count], *constants]))[1]
-    return carries.close([*updated, *body.run(condition, [*updated, *constants])], buffers, (), None)[:count]
+    carries = _Carries(block, sources[:count])
+    updated = carries.body.run(node.attrs["body"], [*carries.read(carries.current), *constants])
+    return carries.close(updated, buffers, (), None)
 
 
 def _lower_scan(block: "Block", node: Node, sources: list["Lazy"]) -> list["Lazy"]:
     count, sequences, length = node.attrs["carries"], node.attrs["sequences"], node.attrs["length"]
+    if length == 0:  # the body would read items that are not there
+        empty = [Buffer("nothing", 0, value.dtype) for value in node.outputs]
+        return [*sources[:count], *_reading(empty, node.outputs)[count:]]
     buffers, operands = _in_memory(block, sources[count:])
     carries = _Carries(block, sources[:count])
     position = length - 1 - carries.counter.dim if node.attrs["reverse"] else carries.counter.dim
@@ -106,4 +116,5 @@ LOWERINGS: dict[str, Callable[["Block", Node, list["Lazy"]], list["Lazy"]]] = {
     "cond": _lower_cond,
     "while_loop": _lower_while,
     "scan": _lower_scan,
+    "custom_vjp": lambda block, node, sources: block.run(node.attrs["primal"], sources),
 }

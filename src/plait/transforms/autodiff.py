@@ -4,34 +4,28 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
-
 from plait.array import tree
-from plait.array.convert import as_tensor, operands
-from plait.array.elementwise import astype
+from plait.array.convert import as_tensor
 from plait.array.tensor import Tensor
-from plait.array.variable import Variable
-from plait.base import dtypes
 from plait.base.errors import Error, InvalidArgument
 from plait.core import scope
+from plait.core.spec import Spec
 from plait.core.state import Frame
 from plait.core.value import Value, full
+from plait.transforms.primals import Primals, tangent_for
+from plait.transforms.staging import pass_on
 from plait.transforms.tape import Tape
-
-_NUMBERS = (Tensor, np.ndarray, np.generic, int, float, complex)
 
 
 class _Recording:
-    """One run of a function under a tape. Variables are rebound, so that a read through a closure is watched too."""
+    """One run of a function under a tape."""
 
     def __init__(self, fn: Callable[..., Any], primals: Sequence[Any], has_aux: bool) -> None:
         self.tape, self.frame = Tape(), Frame()
-        self.inputs: list[Value | None] = []
-        self.structures: list[tuple[list[Any], tree.Structure]] = []
-        arguments = [self._watch(primal) for primal in primals]
+        self.primals = Primals(tuple(primals), self.frame, lambda _, value: self.tape.watch(value), "grad")
         try:
             with scope.changed(frame=self.frame):
-                result = fn(*arguments)
+                result = fn(*self.primals.given)
                 if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
                     raise InvalidArgument("with has_aux, the function must return a pair").at("grad")
                 result, aux = result if has_aux else (result, None)
@@ -42,45 +36,22 @@ class _Recording:
         self.result = self.structure.unflatten([Tensor(self.tape.unwrap(value)) for value in self.outputs])
         self.aux = tree.map(lambda x: Tensor(self.tape.unwrap(x._value)) if type(x) is Tensor else x, aux)
 
-    def _watch(self, primal: Any) -> Any:
-        for leaf in tree.flatten(primal, tree.is_container)[0]:  # a module may hold counters and settings
-            if not tree.is_container(leaf) and not (
-                isinstance(leaf, _NUMBERS) and as_tensor(leaf).dtype.kind in dtypes.INEXACT
-            ):
-                what = as_tensor(leaf)._value.spec if isinstance(leaf, _NUMBERS) else type(leaf).__name__
-                raise InvalidArgument(f"only floats have gradients, and an input is {what}").at("grad")
-        leaves, structure = tree.flatten(primal)
-        given = list(leaves)
-        for position, leaf in enumerate(leaves):
-            if isinstance(leaf, Variable):
-                if leaf._cell not in self.frame.bound:
-                    self.frame.bound[leaf._cell] = self.tape.watch(leaf._value)
-                self.inputs.append(self.frame.bound[leaf._cell])
-            elif isinstance(leaf, _NUMBERS) and (
-                isinstance(leaf, Tensor) or as_tensor(leaf).dtype.kind in dtypes.INEXACT
-            ):
-                self.inputs.append(watched := self.tape.watch(as_tensor(leaf)._value))
-                given[position] = Tensor(watched)
-            else:
-                self.inputs.append(None)
-        self.structures.append((leaves, structure))
-        return primal if all(a is b for a, b in zip(leaves, given, strict=True)) else structure.unflatten(given)
-
     def commit(self) -> None:
-        """Pass the function's assignments on."""
-        for cell, value in self.frame.written.items():
-            cell.write(self.tape.unwrap(value))
-        for tensor, old in self.frame.rebound.values():
-            new, tensor._value = tensor._value, old
-            tensor._rebind(self.tape.unwrap(new))
+        pass_on(self.frame, self.tape.unwrap)
 
     def pull_back(self, cotangents: Sequence[Value], entries: list[Any]) -> tuple[Any, ...]:
-        sources = [value for value in self.inputs if value is not None]
-        found, inputs = iter(self.tape.pull_back(entries, self.outputs, cotangents, sources)), iter(self.inputs)
-        return tuple(
-            structure.unflatten([leaf if next(inputs) is None else Tensor(next(found)) for leaf in leaves])
-            for leaves, structure in self.structures
+        """Tied weights get one tensor at all their places, so that a norm can count it once."""
+        watched = self.primals.watched
+        sources = list(dict.fromkeys(watched.values()))
+        found = self.tape.pull_back(entries, self.outputs, cotangents, sources)
+        gradients = dict(zip(sources, map(Tensor, found), strict=True))
+        return self.primals.structure.unflatten(
+            gradients[watched[n]] if n in watched else _no_gradient(leaf) for n, leaf in enumerate(self.primals.leaves)
         )
+
+
+def _no_gradient(leaf: Any) -> Any:
+    return Tensor(full(Spec(leaf.shape, leaf.dtype, leaf.device), 0)) if isinstance(leaf, Tensor) else leaf
 
 
 def vjp(fn: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
@@ -92,13 +63,9 @@ def vjp(fn: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[A
     recording.commit()
 
     def pullback(cotangent: Any) -> tuple[Any, ...]:
-        values = []
         try:
-            for out, leaf in zip(recording.outputs, tree.matching_leaves(recording.structure, cotangent), strict=True):
-                given = operands(Tensor(out), leaf)[1]
-                if given.shape != out.shape:
-                    raise InvalidArgument(f"a cotangent of shape {given.shape} does not match the result {out.spec}")
-                values.append(astype(given, out.dtype)._value)
+            pairs = zip(recording.outputs, tree.matching_leaves(recording.structure, cotangent), strict=True)
+            values = [tangent_for(out, leaf, "cotangent") for out, leaf in pairs]
         except Error as error:
             raise error.at("vjp") from None
         return recording.pull_back(values, list(recording.entries))

@@ -1,11 +1,11 @@
 """Tracing a user's function, with the variables that it touches turned into inputs and outputs."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from plait.core import scope
 from plait.core.handler import Transform
-from plait.core.state import Cell, Frame
+from plait.core.state import Cell, Frame, write_all
 from plait.core.trace import Trace
 from plait.core.value import Value
 
@@ -35,3 +35,12 @@ class Staging(Frame):
         self.written = {cell: value for cell, value in self.written.items() if not self._is_local(cell)}
         for cell in self.written:  # so that its memory can be reused, and a branch can leave it as it is
             self.read_outside(cell)
+
+
+def pass_on(frame: Frame, unwrap: Callable[[Value], Value]) -> None:
+    """Repeat outside a transform the assignments, and the changes in place, that were made inside it."""
+    if frame.written:
+        write_all({cell: unwrap(value) for cell, value in frame.written.items()})
+    for tensor, old in frame.rebound.values():
+        new, tensor._value = tensor._value, old
+        tensor._rebind(unwrap(new))
