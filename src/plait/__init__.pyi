@@ -187,6 +187,8 @@ from plait.core.context import devices as devices
 from plait.core.spec import Spec as Spec
 from plait.debug.profiling import profile as profile
 from plait.formats import checkpoint as checkpoint
+from plait.formats.models import load as load
+from plait.formats.models import save as save
 from plait.transforms.autodiff import grad as grad
 from plait.transforms.autodiff import value_and_grad as value_and_grad
 from plait.transforms.autodiff import vjp as vjp

@@ -166,8 +166,11 @@ def test_a_power_of_one_half_is_not_a_square_root(run):
 def test_exact_float_functions_match_numpy(name, dtype):
     tenths = every_pair(np.arange(-30, 31, dtype=dtype) / 10)
     xs = [np.concatenate(side) for side in zip(operand_pairs(dtype), tenths, strict=True)]
+    wanted = getattr(np, name)(*xs)
+    if name == "floor_divide":  # here the Array API differs from NumPy
+        wanted = np.where(np.isinf(xs[0]) | np.isinf(xs[1]), xs[0] / xs[1], wanted)
     for run in (eager, compiled):
-        assert_within(run(primitive(name), *xs), getattr(np, name)(*xs), 0, xs)
+        assert_within(run(primitive(name), *xs), wanted, 0, xs)
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])

@@ -4,4 +4,6 @@ import plait.devices
 import plait.primitives
 from plait.array import operators
 
+vars(plait).pop("devices", None)  # importing that package took the name of the function `pt.devices`
+
 __all__ = ["operators", "plait"]

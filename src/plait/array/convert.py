@@ -23,6 +23,7 @@ Operand: TypeAlias = Any
 
 SCALARS = (bool, int, float, complex, bytes, str, np.generic, Poly)
 
+_PLAIN_DTYPES = frozenset(map(np.dtype, "?bhiqBHIQefdFD"))
 _constants: Cache[Any, Tensor] = Cache(1024)
 
 
@@ -130,6 +131,8 @@ def asarray(obj: Any, /, *, dtype: Any = None, device: Any = None, copy: bool | 
     Python floats give float32 and ints give int64; a NumPy array keeps its dtype. A NumPy array is copied unless
     `copy=False`.
     """
+    if type(obj) is np.ndarray and dtype is device is copy is None and obj.dtype in _PLAIN_DTYPES:
+        return Tensor((scope.current().device or context.default_device()).from_numpy(obj.copy()))
     wanted = None if dtype is None else dtypes.as_dtype(dtype)
     place = scope.current().device if device is None else context.context().find(device)
     if isinstance(obj, Tensor):

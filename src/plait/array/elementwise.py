@@ -44,7 +44,13 @@ def _unary(name: str) -> Callable[[Operand], Tensor]:
 
 
 def _binary(name: str, primitive: str | None = None, swap: bool = False) -> Callable[[Operand, Operand], Tensor]:
-    return binary(_lifted(name, primitive, swap), name)
+    lifted = _lifted(name, primitive, swap)
+
+    def apply(x1: Tensor, x2: Tensor, /) -> Tensor:
+        return lifted(x1, x2)
+
+    apply.__doc__ = lifted.__doc__
+    return binary(apply, name)
 
 
 add, subtract, multiply, divide = map(_binary, ["add", "subtract", "multiply", "divide"])
@@ -119,8 +125,7 @@ def sign(x: Tensor) -> Tensor:
     unit = Tensor(arithmetic.stop_gradient(maximum(abs(real(x)), abs(imag(x)))._value))
     is_ordinary = (unit > 0) & (unit < np.inf)
     x = on_parts(lambda part: part / where(is_ordinary, unit, 1), x)  # `abs` alone may overflow or lose bits
-    size = where(x == 0, np.inf, abs(x))
-    return on_parts(lambda part: part / size, x)
+    return where(x == 0, 0, on_parts(lambda part: part / abs(x), x))
 
 
 def pow(x1: Operand, x2: Operand, /) -> Tensor:

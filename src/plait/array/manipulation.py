@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from plait.array.composite import composite
+from plait.array.composite import composite, unary
 from plait.array.convert import (
     Operand,
     as_axes,
@@ -44,7 +44,7 @@ def permute_dims(x: Tensor, /, axes: Sequence[int]) -> Tensor:
     return Tensor(views.transposed(x._value, tuple(as_axis(axis, x.ndim) for axis in axes)))
 
 
-@composite()
+@unary
 def matrix_transpose(x: Tensor, /) -> Tensor:
     """`x` with its last two axes swapped."""
     if x.ndim < 2:

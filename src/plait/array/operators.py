@@ -34,7 +34,7 @@ def updated(x: Tensor, op: Binary, other: Any) -> Tensor:
     result = op(x, other)
     if not result._value.spec.fits(x._value.spec):
         error = InvalidArgument(f"the result would be {result._value.spec}, which cannot replace {x._value.spec}")
-        raise error.at(f"{op.__name__} in place")
+        raise error.at(dispatch.describe_call(f"{op.__name__} in place", [x._value.spec]))
     return result
 
 

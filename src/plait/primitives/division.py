@@ -1,4 +1,7 @@
-"""Division that rounds down, and its remainder, as in NumPy. No integer operands can trap."""
+"""Division that rounds down, and its remainder. No integer operands can trap.
+
+Both are NumPy's, except that a quotient with an infinite operand is the true quotient, as the Array API prefers.
+"""
 
 import math
 
@@ -31,7 +34,7 @@ def _float_divmod(a: Expr, b: Expr) -> tuple[Expr, Expr]:
     nearly = select(_opposes(rest, b), nearly - 1, nearly)
     whole = nearly.apply("floor")
     whole = select(nearly - whole > 0.5, whole + 1, whole)
-    quotient = select(b.eq(0), a / b, copysign(whole, a / b))
+    quotient = select(b.eq(0) | abs(a).eq(math.inf) | abs(b).eq(math.inf), a / b, copysign(whole, a / b))
     return quotient, copysign(select(_opposes(rest, b), rest + b, rest), b)
 
 
@@ -50,7 +53,12 @@ def _divmod(a: Expr, b: Expr) -> tuple[Expr, Expr]:
     return (_float_divmod if a.dtype.kind == "float" else _integer_divmod)(a, b)
 
 
-floor_divide = elementwise("floor_divide", REAL, np.floor_divide, lambda a, b: _divmod(a, b)[0], cost=30)
+def _floor_divide(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    quotient = np.floor_divide(a, b)
+    return np.where(np.isinf(a) | np.isinf(b), a / b, quotient) if a.dtype.kind == "f" else quotient
+
+
+floor_divide = elementwise("floor_divide", REAL, _floor_divide, lambda a, b: _divmod(a, b)[0], [None, None], cost=30)
 remainder: Elementwise = elementwise(
     "remainder", REAL, np.remainder, lambda a, b: _divmod(a, b)[1], [1, lambda a, b, y: -floor_divide(a, b)], cost=20
 )

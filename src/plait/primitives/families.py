@@ -61,6 +61,7 @@ def elementwise(
     cost: int = 1,
     kernel_cost: int | None = None,
     conditions: int = 0,
+    complex_kernel: Callable[..., Any] | None = None,
 ) -> Elementwise:
     """An op on operands of one shape and one dtype, after the first `conditions`, which are bool.
 
@@ -69,7 +70,11 @@ def elementwise(
     and is that of `kernel` too unless `kernel_cost` is given.
     """
 
+    arity = len(partials) or getattr(kernel, "nin", 1)
+
     def infer(*specs: Spec) -> Spec:
+        if len(specs) != arity:  # NumPy would take one too many as the place for its result
+            raise InvalidArgument(f"it takes {arity} operands, not {len(specs)}")
         require_alike(specs[conditions:])
         if any(spec.dtype is not dtypes.bool_ or spec.shape != specs[-1].shape for spec in specs[:conditions]):
             raise InvalidArgument("the condition must be a bool tensor of the operands' shape")
@@ -79,7 +84,7 @@ def elementwise(
     @functools.cache
     def kernel_for(dtype: DType) -> Callable[..., Any]:
         if not dtype.is_half:
-            return kernel
+            return complex_kernel if complex_kernel and dtype.kind == "complex" else kernel
         wanted = result(dtype).dtype
         return lambda *xs: kernel(*xs[:conditions], *[x.astype(np.float32) for x in xs[conditions:]]).astype(wanted)
 

@@ -1,7 +1,6 @@
 """The kernels of the matrix decompositions: NumPy's LAPACK, on one thread so that its bits are repeatable."""
 
 import functools
-import os
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -10,10 +9,10 @@ import numpy as np
 from threadpoolctl import ThreadpoolController
 
 from plait.base.errors import InvalidArgument
+from plait.base.forking import hold_during_fork
 
 _lock = threading.RLock()  # the thread count is global, and a fork in the middle of a call would hang the child
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock._at_fork_reinit)  # type: ignore[attr-defined]
+hold_during_fork(lambda: _lock)
 
 
 class BadMatrix(InvalidArgument, np.linalg.LinAlgError):

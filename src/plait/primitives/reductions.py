@@ -1,5 +1,6 @@
 """Reductions and their running forms."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -43,6 +44,7 @@ def _shifted(axes: Axes) -> Axes:
     return tuple(axis + 1 for axis in axes)
 
 
+@functools.cache
 def _accumulator(dtype: np.dtype[Any], ufunc: np.ufunc) -> np.dtype[Any]:
     """NumPy adds along most axes one by one, which drifts unless the total is wider than its terms."""
     own = dtypes.from_numpy(dtype)

@@ -52,17 +52,27 @@ def _stable_order(x: np.ndarray) -> np.ndarray:
     return x.argsort(-1, kind="stable")
 
 
+def _order(x: np.ndarray, descending: bool) -> np.ndarray:
+    if x.size < _SHORT or x.itemsize > 4 or x.shape[-1] >= 1 << 32:
+        return x.shape[-1] - 1 - _stable_order(x[..., ::-1])[..., ::-1] if descending else _stable_order(x)
+    packed = _packed_keys(x, descending)
+    packed.sort(-1)
+    packed &= 0xFFFFFFFF
+    return packed
+
+
 def _argsort(x: np.ndarray, count: int, descending: bool) -> np.ndarray:
     x, length = _widened(x), x.shape[-1]
-    if x.size < _SHORT or x.itemsize > 4 or length >= 1 << 32:
-        order = length - 1 - _stable_order(x[..., ::-1])[..., ::-1] if descending else _stable_order(x)
-        return order[..., :count]
-    packed = _packed_keys(x, descending)
-    if count < length // 2:
-        packed.partition(count, -1)
-        packed = packed[..., :count]
-    packed.sort(-1)
-    return packed[..., :count] & 0xFFFFFFFF
+    if x.size < _SHORT or not 0 < count <= length // 8:
+        return _order(x, descending)[..., :count]
+    # Only the elements that the last of the chosen does not beat are put in order.
+    last = length - count if descending else count - 1
+    bar = np.partition(x, last, -1)[..., last, None]
+    places = np.flatnonzero(~(x < bar if descending else x > bar))
+    starts = places.searchsorted(np.arange(0, x.size, length))
+    places = places[_order(x.reshape(-1)[places], descending)]
+    places = places[_order(places // length, False)]
+    return (places[starts[:, None] + np.arange(count)] % length).reshape(*x.shape[:-1], count)
 
 
 def _infer_argsort(x: Spec, count: Dim, descending: bool) -> Spec:

@@ -21,10 +21,26 @@ def _over(divisor: Callable[..., Value]) -> Pull:
     return Pull(lambda t, *operands: unscale(t, divisor(*operands)))
 
 
+def _complex_expm1(z: np.ndarray) -> np.ndarray:
+    """NumPy's is accurate near zero, but gives NaN for most infinities."""
+    return np.where(np.abs(z.real) < 1, np.expm1(z) + complex(0.0, -0.0), np.exp(z) - 1)
+
+
+def _complex_log1p(z: np.ndarray) -> np.ndarray:
+    """NumPy's rounds `1 + z` first, which loses a small real part."""
+    result, a, b = np.asarray(np.log1p(z)), z.real.astype(np.float64), z.imag.astype(np.float64)
+    np.copyto(result.real, 0.5 * np.log1p(a * (2 + a) + b * b), where=np.abs(z) < 0.5)
+    return result
+
+
 exp = elementwise("exp", INEXACT, np.exp, exponential.exp, [lambda x, y: y], cost=14)
-expm1 = elementwise("expm1", INEXACT, np.expm1, exponential.expm1, [lambda x, y: exp(x)], cost=16)
+expm1 = elementwise(
+    "expm1", INEXACT, np.expm1, exponential.expm1, [lambda x, y: exp(x)], cost=16, complex_kernel=_complex_expm1
+)
 log = elementwise("log", INEXACT, np.log, logarithm.log, [_over(lambda x, y: x)], cost=18)
-log1p = elementwise("log1p", INEXACT, np.log1p, logarithm.log1p, [_over(lambda x, y: 1 + x)], cost=32)
+log1p = elementwise(
+    "log1p", INEXACT, np.log1p, logarithm.log1p, [_over(lambda x, y: 1 + x)], cost=32, complex_kernel=_complex_log1p
+)
 log2 = elementwise("log2", INEXACT, np.log2, logarithm.log2, [lambda x, y: math.log2(math.e) / x], cost=50)
 log10 = elementwise("log10", INEXACT, np.log10, logarithm.log10, [lambda x, y: math.log10(math.e) / x], cost=50)
 
@@ -125,8 +141,12 @@ def _bell(x: Value, sign: int) -> Value:
     return exp(-(x * x)) * (sign * 2 / math.sqrt(math.pi))
 
 
-erf = elementwise("erf", FLOAT, _one_by_one(math.erf), error_function.erf, [lambda x, y: _bell(x, 1)], cost=24, kernel_cost=100)
-erfc = elementwise("erfc", FLOAT, _one_by_one(math.erfc), error_function.erfc, [lambda x, y: _bell(x, -1)], cost=24, kernel_cost=100)
+erf = elementwise(
+    "erf", FLOAT, _one_by_one(math.erf), error_function.erf, [lambda x, y: _bell(x, 1)], cost=24, kernel_cost=100
+)
+erfc = elementwise(
+    "erfc", FLOAT, _one_by_one(math.erfc), error_function.erfc, [lambda x, y: _bell(x, -1)], cost=24, kernel_cost=100
+)
 
 
 def _power(base: np.ndarray, exponent: np.ndarray) -> np.ndarray:

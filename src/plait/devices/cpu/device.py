@@ -19,6 +19,7 @@ from plait.core.op import Op
 from plait.core.spec import Spec
 from plait.core.value import Value
 from plait.devices.cpu import buffers, reference
+from plait.primitives.dot import dot
 
 LARGE_WORK = 1 << 16
 """From this many additions' worth, an eager op is compiled."""
@@ -118,6 +119,8 @@ def _work(op: Op, inputs: Sequence[Spec], outputs: Sequence[Spec], attrs: Attrs)
     """The NumPy work that compiling the op would save."""
     if op.is_view or not (op.element or op.loops or op.work):
         return 0
+    if op is not dot and any(spec.dtype.kind == "complex" for spec in (*inputs, *outputs)):
+        return 0  # NumPy keeps the parts side by side, which for one op is faster
     return dims.estimate(op.work(*inputs, **attrs) if op.work else outputs[0].size)
 
 
