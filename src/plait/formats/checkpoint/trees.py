@@ -1,7 +1,5 @@
 """Saves and restores trees. A leaf's name is its path, joined by dots: `blocks.0.weight`."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
@@ -12,7 +10,7 @@ from plait.array.tensor import Tensor
 from plait.array.variable import Variable
 from plait.base import dtypes
 from plait.base.errors import DataLoss, Error, FailedPrecondition, InvalidArgument
-from plait.core import context, scope
+from plait.core import context, scope, state
 from plait.core.value import Value
 from plait.formats import storage
 from plait.formats.checkpoint import encoding, safetensors
@@ -25,7 +23,7 @@ def save(path: Location, tree: Any) -> None:
     """Write the tensors, NumPy arrays, numbers and strings of a tree. An interrupted save keeps the old file."""
     with _Call("save", path):
         leaves = _named_leaves(tree)
-        with _holding(leaves.values()):
+        with state.holding({x._cell for x in leaves.values() if isinstance(x, Variable)}):  # all from one step
             contents = {id(leaf): _contents(name, leaf) for name, leaf in leaves.items()}
         arrays = {key: np.asarray(each) for key, each in contents.items()}
         storage.write(path, encoding.encode({name: arrays[id(leaf)] for name, leaf in leaves.items()}))
@@ -48,9 +46,10 @@ def restore(path: Location, tree: Any, *, partial: bool = False) -> None:
         decoder, places = encoding.Decoder(file), _places(tree)
         _require_same_names(places, decoder.sources, partial)
         updates = [(tensor, _saved_value(decoder, tensor, names)) for tensor, names in places]
-    with _holding(tensor for tensor, _ in updates):
-        for tensor, value in updates:
-            (tensor._cell.write if isinstance(tensor, Variable) else tensor._rebind)(value)
+    state.write_all({tensor._cell: value for tensor, value in updates if isinstance(tensor, Variable)})
+    for tensor, value in updates:
+        if not isinstance(tensor, Variable):
+            tensor._rebind(value)
 
 
 class _Call:
@@ -68,15 +67,6 @@ class _Call:
             error.reason = f"the file is damaged, or is not safetensors: {error}"
         if isinstance(error, Error):
             error.at(self.text)
-
-
-@contextmanager
-def _holding(leaves: Iterable[Any]) -> Iterator[None]:
-    """Keep a step on another thread from running between one variable and the next."""
-    with ExitStack() as stack:
-        for cell in sorted({x._cell for x in leaves if isinstance(x, Variable)}, key=lambda cell: cell.order):
-            stack.enter_context(cell.lock)
-        yield
 
 
 def _named_leaves(tree: Any) -> dict[str, Any]:
