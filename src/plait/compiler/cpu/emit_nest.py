@@ -131,14 +131,18 @@ def _call_pack(e: Emitter, nest: Pack, ranges: Ranges) -> None:
 def _call_gemm(e: Emitter, nest: Product, ranges: Ranges) -> None:
     stage, p = nest.stage, nest.parts
     # Packed, a panel's rows follow one another, and the panel of column n starts at n * k.
-    b_offset = p.n.dim * p.k.extent + p.k.dim * nest.width if nest.panels == "packed" else p.b.position
+    b_offset = p.n.dim * p.k.extent + p.k.dim * nest.width if nest.panels is gemm.Panels.PACKED else p.b.position
     with _around(e, ranges, (p.m, p.n, p.k)) as sizes:
         arguments: list[tuple[str, Int]] = [("i64", size) for size in sizes]
         operands = (p.a.attr, (p.m, p.k)), ((p.b.attr[0], b_offset), (p.k, p.n)), ((stage.out, stage.offset), (p.m,))
         for (buffer, offset), axes in operands:
             arguments += [("ptr", e.address(buffer, offset)), *[("i64", _stride(e, offset, var)) for var in axes]]
-        mode = {"packed": gemm.PACKED, "copied": gemm.COPIED, "direct": gemm.DIRECT}[nest.panels]
-        options = ("i1", "%adds" if nest.crosses else 0), ("i64", nest.depth), ("i64", mode), ("ptr", "%spare")
+        options = (
+            ("i1", "%adds" if nest.crosses else 0),
+            ("i64", nest.depth),
+            ("i64", int(nest.panels)),
+            ("ptr", "%spare"),
+        )
         e.f.call("void", f"gemm.{stage.out.dtype}", *arguments, *options, ("ptr", "%queue"))
 
 

@@ -55,7 +55,7 @@ def _plan_scratch(kernel: Kernel) -> tuple[memory.Arena, Dim]:
     """One thread's memory for a kernel: the scratch buffers, and the size with a panel for products after them."""
     alive = {b: span for b, span in memory.lifetimes(list(kernel.nests)).items() if b in kernel.scratch}
     arena = memory.plan(alive, {b: _row_bytes(b, kernel) * dims.least(kernel.tile, kernel.rows) for b in alive})
-    products = [nest for nest in kernel.nests if isinstance(nest, Product) and nest.panels != "packed"]
+    products = [nest for nest in kernel.nests if isinstance(nest, Product) and nest.panels is not gemm.Panels.PACKED]
     return arena, arena.size + max((p.depth * p.width * p.stage.out.dtype.itemsize for p in products), default=0)
 
 
@@ -206,7 +206,7 @@ class _Writer:
                 return f.at(address(buffer), f.mul(low, row)), f.mul(f.sub(high, low), row)
 
             for nest in kernel.nests:
-                ahead = list(map(extent, fetches.get(nest, [])))
+                ahead = [fetch_queue.contiguous(f, *extent(fetch)) for fetch in fetches.get(nest, [])]
                 queue = fetch_queue.write_queue(f, ahead) if isinstance(nest, Product) else "null"
                 depth, steps = (0, 0) if is_whole else nest.cut(kernel.rows)
                 arguments: list[tuple[str, Int]] = [("ptr", address(b)) for b in emit_nest.buffers_of(nest)]

@@ -1,6 +1,6 @@
-"""Queues of address ranges for a nest to prefetch.
+"""Queues of addresses for a matrix product to prefetch, one line at each step of its innermost loop.
 
-A queue is a pointer to its present entry, then entries of a position and an end. The last has an end of 0.
+A queue is a pointer to its present entry, then entries of a position, a step and a count. The last has a step of 0.
 """
 
 from plait.compiler.llvm.builder import Function, Int
@@ -8,23 +8,26 @@ from plait.compiler.llvm.builder import Function, Int
 LINE = 64
 
 
-def write_queue(f: Function, ranges: list[tuple[str, Int]]) -> str:
-    """A queue of ranges, each an address and a length in bytes."""
-    queue = f.reserve(f"[{2 * len(ranges) + 3} x ptr]")
-    words = [f.at(queue, 8), *[word for start, size in ranges for word in (start, f.at(start, size))], queue, "null"]
-    for n, word in enumerate(words):
-        f.store("ptr", word, f.at(queue, 8 * n))
+def write_queue(f: Function, runs: list[tuple[str, Int, Int]]) -> str:
+    """A queue of runs, each a first address, the bytes from one line to the next, and the number of lines."""
+    queue = f.reserve(f"[{3 * len(runs) + 4} x i64]")
+    f.store("ptr", f.at(queue, 8), queue)
+    for n, run in enumerate([*runs, (queue, 0, 1 << 62)]):
+        for word, (kind, value) in enumerate(zip(("ptr", "i64", "i64"), run, strict=True), 3 * n + 1):
+            f.store(kind, value, f.at(queue, 8 * word))
     return queue
 
 
+def contiguous(f: Function, start: str, nbytes: Int) -> tuple[str, Int, Int]:
+    return start, LINE, f.div(nbytes, LINE)
+
+
 def take(f: Function, queue: str, lines: Int) -> tuple[str, str]:
-    """Take some lines from the queue. Gives the first, and the step to the next, which is 0 once it is empty."""
+    """Take some lines from the queue, perhaps past the end of a run. Gives the first, and the step to the next."""
     entry = f.load("ptr", queue)
-    start, end = f.load("ptr", entry), f.load("ptr", f.at(entry, 8))
-    has_more = f.compare("ne", end, "null", "ptr")
-    step = f.select(has_more, LINE, 0)
-    following = f.at(start, f.mul(lines, step))
-    f.store("ptr", following, entry)
-    is_done = f.op(f"and i1 {has_more}, {f.compare('uge', following, end, 'ptr')}")
-    f.store("ptr", f.at(entry, f.select(is_done, 16, 0)), queue)
+    start, step = f.load("ptr", entry), f.load("i64", f.at(entry, 8))
+    left = f.sub(f.load("i64", f.at(entry, 16)), lines)
+    f.store("ptr", f.at(start, f.mul(lines, step)), entry)
+    f.store("i64", left, f.at(entry, 16))
+    f.store("ptr", f.at(entry, f.select(f.compare("sle", left, 0), 24, 0)), queue)
     return start, step

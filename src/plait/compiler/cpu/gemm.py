@@ -4,6 +4,7 @@ A register tile is `height` rows by a few vectors. The first operand is broadcas
 second is read a panel at a time.
 """
 
+from enum import IntEnum
 from functools import cache
 
 from plait.base.dtypes import DType
@@ -12,8 +13,14 @@ from plait.compiler.cpu.target import Target
 from plait.compiler.llvm.builder import Function, Int, Module, vector
 from plait.compiler.llvm.expressions import register_type
 
-PACKED, COPIED, DIRECT = range(3)
-"""How the second operand comes: in panels already; to be copied panel by panel; to be read where it lies."""
+
+class Panels(IntEnum):
+    """How the second operand is read."""
+
+    PACKED = 0  # it is in panels already
+    DIRECT = 1  # where it lies
+    COPIED = 2  # each panel is copied first
+    STREAMED = 3  # as COPIED, and from so far away that each panel is prefetched during the one before
 
 
 def tile_shape(target: Target, dtype: DType) -> tuple[int, int]:
@@ -118,6 +125,23 @@ class _Writer:
         for total, pointer, part in places:
             f.store(kind, total.get(), pointer, part)
 
+    def _queue_for_next_panel(self, f: Function, k: Int, n: Int) -> str:
+        """Past the last panel comes what lies after the columns, which a neighbouring tile is likely to want."""
+        n = f.add(n, self.width)
+        wraps = f.op(f"and i1 {f.compare('sge', n, '%n')}, {f.compare('slt', f.add(k, '%depth'), '%k')}")
+        k, n = f.select(wraps, f.add(k, "%depth"), f.select(f.compare("sge", n, "%n"), 0, k)), f.select(wraps, 0, n)
+        start, itemsize = self._at(f, "%b", f.add(f.mul(k, "%b_k"), f.mul(n, "%b_n"))), self.dtype.itemsize
+        queue = f.variable("ptr", "null")
+        with f.when(f.compare("eq", "%b_n", 1)):
+            offsets = range(0, self.width * itemsize + 1, fetch_queue.LINE)
+            queue.set(
+                fetch_queue.write_queue(f, [(f.at(start, at), f.mul("%b_k", itemsize), "%depth") for at in offsets])
+            )
+        with f.when(f.compare("ne", "%b_n", 1)):
+            whole = f.mul(f.least("%b_n", f.mul("%depth", 2)), self.width * itemsize)
+            queue.set(fetch_queue.write_queue(f, [fetch_queue.contiguous(f, start, whole)]))
+        return queue.get()
+
     def gemm(self) -> None:
         """`c = a @ b`, or `c += a @ b` if `adds`. `panel` has room for `depth` rows of a panel."""
         f = self._function(f"gemm.{self.dtype}", "m n k a a_m a_k b b_k b_n c c_m adds depth mode panel queue")
@@ -126,12 +150,20 @@ class _Writer:
             b = f.variable("ptr", self._at(f, "%b", f.add(f.mul(k, "%b_k"), f.mul(n, "%b_n"))))
             b_k = f.variable("i64", "%b_k")
             is_ragged = f.compare("ne", f.op(f"and i64 {columns}, {self.lanes - 1}"), 0)
-            copies = f.select(is_ragged, f.compare("ne", "%mode", PACKED), f.compare("eq", "%mode", COPIED), "i1")
+            copies = f.select(
+                is_ragged,
+                f.compare("ne", "%mode", Panels.PACKED.value),
+                f.compare("sge", "%mode", Panels.COPIED.value),
+                "i1",
+            )
             with f.when(copies):
                 sizes = ("i64", depth), ("i64", columns)
                 f.call("void", f"pack.{self.dtype}", *sizes, ("ptr", b.get()), *_parameters("b_k b_n panel"))
                 b.set("%panel")
                 b_k.set(self.width)
+            queue = f.variable("ptr", "%queue")
+            with f.when(f.compare("eq", "%mode", Panels.STREAMED.value)):
+                queue.set(self._queue_for_next_panel(f, k, n))
             arguments = [
                 *[("i64", size) for size in ("%m", columns, depth)],
                 ("ptr", self._at(f, "%a", f.mul(k, "%a_k"))),
@@ -141,7 +173,7 @@ class _Writer:
                 ("ptr", self._at(f, "%c", n)),
                 ("i64", "%c_m"),
                 ("i1", f.select(f.compare("eq", k, 0), "%adds", 1, "i1")),
-                ("ptr", "%queue"),
+                ("ptr", queue.get()),
             ]
             needed = f.div(f.add(columns, self.lanes - 1), self.lanes)
             for vectors in range(1, self.width // self.lanes + 1):

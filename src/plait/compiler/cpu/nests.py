@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Literal
 
 from plait.base import dims
 from plait.base.cache import cached_property
 from plait.base.dims import Dim, Var
 from plait.compiler.contraction import Contraction
+from plait.compiler.cpu.gemm import Panels
 from plait.compiler.program import Buffer, Stage, Step, extent
 
 
@@ -78,7 +78,7 @@ class Loops(Nest):
 
     def wishes(self, axis: Var) -> tuple[int, int]:
         multiple = self.lanes * self.unroll if axis is self.vector else 1
-        return multiple, 32 * multiple if self.crosses else multiple
+        return multiple, 8 * multiple if self.crosses else multiple
 
 
 @dataclass(frozen=True, eq=False)
@@ -114,7 +114,7 @@ class Product(Nest):
     width: int
     depth: int
     """How much of `k` one pass over a panel covers."""
-    panels: Literal["packed", "copied", "direct"]
+    panels: Panels
 
     def wishes(self, axis: Var) -> tuple[int, int]:
         parts = self.parts

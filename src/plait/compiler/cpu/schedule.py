@@ -13,6 +13,7 @@ from plait.compiler import contraction
 from plait.compiler.axes import normalize, split_divisions
 from plait.compiler.contraction import Contraction, matrix_strides
 from plait.compiler.cpu import gemm
+from plait.compiler.cpu.gemm import Panels
 from plait.compiler.cpu.nests import Loops, Nest, Pack, Product, Transpose
 from plait.compiler.cpu.target import Target
 from plait.compiler.order import hoist_invariants
@@ -21,6 +22,7 @@ from plait.compiler.program import Buffer, Stage, Step, extent, span
 PARALLEL_CYCLES = 10_000
 """Less work than this, about 3 microseconds, is done by one thread."""
 
+_ROWS_IN_STEP = 12
 _REPACK_CYCLES = 4  # for each vector that a transposition moves
 _REPACK_PENALTY = 32  # a transposed copy costs more than its cycles, since it usually ends a kernel
 _ACROSS_LANES_CYCLES = 10  # to combine the lanes of a vector
@@ -114,14 +116,18 @@ class Scheduler:
         # Fusion may leave tiles of very few rows, and each would copy the panels again.
         is_reused = batch * m >= 32 * height or (self._may_fuse and not (is_direct and n % target.lanes(dtype) == 0))
         is_shared = cut is parts.m and b.unknowns.isdisjoint(parts.batch) and is_reused
-        panels = "packed" if is_shared else "direct" if is_direct else "copied"
+        panels = Panels.PACKED if is_shared else Panels.STREAMED if b_is_large else Panels.COPIED
+        depth = target.l2_bytes // 8 // (width * dtype.itemsize)
+        if not is_shared and is_direct and (not b_is_large or m <= 2 * height):
+            # With so few rows the product waits for memory, which is quickest when a few long rows are read in step.
+            panels, depth = Panels.DIRECT, _ROWS_IN_STEP if b_is_large else depth
         if is_shared:
             b = self._packed(b, parts, width, stage.line)
         stage = split_divisions(dataclasses.replace(stage, value=a * b), keep=(parts.m, parts.n, parts.k))
         parts = Contraction(stage.axes[:-2], parts.m, parts.n, parts.k, *stage.value.args)
-        passes = -(-k // (target.l2_bytes // 8 // (width * dtype.itemsize)))
+        passes = -(-k // depth)
         tiled = (*parts.batch, cut) if cut is parts.m else (cut,)
-        nest = Product(stage, tiled, cycles, parts, height, width, max(1, -(-k // passes)) if k else 1, panels)  # type: ignore[arg-type]
+        nest = Product(stage, tiled, cycles, parts, height, width, max(1, -(-k // passes)) if k else 1, panels)
         if cut is parts.k:
             self._add_crossing(nest, dtype)
         else:
