@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 
-from plait.array.convert import SCALARS, as_tensor, asarray, operands, scalar_beside
+from plait.array.convert import SCALARS, as_tensor, operands, scalar_beside
 from plait.array.tensor import Tensor, blank_tensor
 from plait.base.cache import Cache
 from plait.base.errors import Error
@@ -27,6 +27,8 @@ F = TypeVar("F", bound=Callable[..., Any])
 PUBLIC_OPS: dict[str, Callable[..., Any]] = {}
 
 _PLANS = 512  # for each op
+_OWN_KEYS = frozenset({int, type(None)})
+_DATA, _SEQUENCES, _BY_TEXT = (Tensor, np.ndarray), (tuple, list), (float, complex, np.generic)
 
 
 class _Traced(NamedTuple):
@@ -39,7 +41,8 @@ class _Traced(NamedTuple):
 class _ShortCut(NamedTuple):
     run: Callable[..., Any]
     device: Handler
-    spec: Spec
+    spec: Any
+    """None if there are several results, and then `run` gives them as tensors."""
 
 
 class _Composite:
@@ -63,16 +66,26 @@ class _Composite:
             graph, constants, pack = self.traces.get(key) or self.traces.put(key, _trace(self.name, run, values))
             results = dispatch.call(graph, [*values, *constants])
             device = results[0].handler if results else None
-            if active is PLAIN and pack is None and not constants and device and not device.level:
+            if active is PLAIN and not constants and device and not device.level:
                 shortcut = all(value.handler is device for value in values) and results[0].spec.device
                 if shortcut and (direct := shortcut.prepare(graph)):
-                    self.short_cuts.put(key, _ShortCut(direct, device, results[0].spec))
+                    specs = [value.spec for value in results]
+                    found = (_packing(direct, device, specs, pack), device, None) if pack else (direct, device, *specs)
+                    self.short_cuts.put(key, _ShortCut(*found))
             return Tensor(results[0]) if pack is None else pack([Tensor(value) for value in results])
         except Error as error:
             raise self.blame(error, values) from None
 
     def blame(self, error: Error, values: Sequence[Value]) -> Error:
         return error.at(dispatch.describe_call(self.name, [value.spec for value in values]))
+
+
+def _packing(direct: Callable[..., Any], device: Handler, specs: list[Spec], pack: Any) -> Callable[..., Any]:
+    def run(*payloads: Any) -> Any:
+        results = (direct(*payloads),) if len(specs) == 1 else direct(*payloads)
+        return pack([Tensor(Value(spec, device, result)) for spec, result in zip(specs, results)])  # noqa: B905
+
+    return run
 
 
 def _trace(name: str, run: Callable[[list[Tensor]], Any], values: Sequence[Value]) -> _Traced:
@@ -150,56 +163,66 @@ def composite(tensors: int = 1) -> Callable[[F], F]:
 
     def decorate(fn: F) -> F:
         op = _Composite(fn)
+        find = op.short_cuts.get
 
         def wrapper(*args: Any, **kwargs: Any) -> Any:
             values: list[Value] = []
             parts: list[Any] = []
-            for position, arg in enumerate(args):
-                if type(arg) is Tensor or position < tensors:
-                    values.append(value := as_tensor(arg)._value)
+            for arg in args:
+                if type(arg) is Tensor or len(parts) < tensors:
+                    values.append(value := (arg if type(arg) is Tensor else as_tensor(arg))._value)
                     parts.append(value.spec)
                 else:
-                    parts.append(arg if type(arg) is int else _describe(arg, values))
-            for name, arg in kwargs.items():
-                parts += (name, arg if type(arg) is int else _describe(arg, values))
+                    parts.append(arg if type(arg) in _OWN_KEYS else _describe(arg, values))
+            for name in kwargs:
+                parts += (name, arg if type(arg := kwargs[name]) in _OWN_KEYS else _describe(arg, values))
             key: Hashable = tuple(parts)
             try:
-                found = op.short_cuts.get(key)
+                found = find(key)
             except TypeError:
                 found = key = None
-            if found and current() is PLAIN and all([value.handler is found[1] for value in values]):  # noqa: C419
-                try:
-                    return Tensor(Value(found[2], found[1], found[0](*[value.payload for value in values])))
-                except Error as error:
-                    raise op.blame(error, values) from None
-
-            def run(inputs: list[Tensor]) -> Any:
-                rest = iter(inputs)
-                given = [next(rest) if n < tensors else _refill(arg, rest) for n, arg in enumerate(args)]
-                return fn(*given, **{name: _refill(arg, rest) for name, arg in kwargs.items()})
-
-            return op.apply(key, values, run)
+            if found and current() is PLAIN:
+                direct, device, spec = found
+                payloads = []
+                for value in values:
+                    if value.handler is not device:
+                        break
+                    payloads.append(value.payload)
+                else:
+                    try:
+                        payload = direct(*payloads)
+                    except Error as error:
+                        raise op.blame(error, values) from None
+                    if spec is None:
+                        return payload
+                    result, value = blank_tensor(), blank_value()
+                    value.spec, value.handler, value.payload, result._value = spec, device, payload, value
+                    return result
+            return op.apply(key, values, functools.partial(_refilled, fn, tensors, args, kwargs))
 
         return cast(F, op.publish(wrapper))
 
     return decorate
 
 
-def _is_data(arg: Any) -> bool:
-    return isinstance(arg, Tensor | np.ndarray)
+def _refilled(fn: Any, tensors: int, args: Sequence[Any], kwargs: dict[str, Any], inputs: list[Tensor]) -> Any:
+    """Call the function with `inputs` in place of the tensors among its arguments."""
+    rest = iter(inputs)
+    given = [next(rest) if n < tensors else _refill(arg, rest) for n, arg in enumerate(args)]
+    return fn(*given, **{name: _refill(arg, rest) for name, arg in kwargs.items()})
 
 
 def _describe(arg: Any, values: list[Value]) -> Any:
     """A key for an argument, which tells 1 from 1.0 and 0.0 from -0.0. Its tensors are added to `values`."""
-    if _is_data(arg):
-        values.append(value := (arg if isinstance(arg, Tensor) else asarray(arg))._value)
-        return value.spec
-    if isinstance(arg, tuple | list):
+    if isinstance(arg, _SEQUENCES):
         return tuple([item if type(item) is int else _describe(item, values) for item in arg])
-    return type(arg), repr(arg) if isinstance(arg, float | complex | np.generic) else arg
+    if isinstance(arg, _DATA):
+        values.append(value := as_tensor(arg)._value)
+        return value.spec
+    return type(arg), repr(arg) if isinstance(arg, _BY_TEXT) else arg
 
 
 def _refill(arg: Any, tensors: Any) -> Any:
-    if _is_data(arg):
+    if isinstance(arg, _DATA):
         return next(tensors)
-    return tuple(_refill(item, tensors) for item in arg) if isinstance(arg, tuple | list) else arg
+    return tuple(_refill(item, tensors) for item in arg) if isinstance(arg, _SEQUENCES) else arg

@@ -26,6 +26,8 @@ class Variable(Tensor):
 
     def __init__(self, initial: Operand, trainable: bool = True, *, dtype: Any = None, device: Any = None) -> None:
         value = asarray(initial, dtype=dtype, device=scope.current().device if device is None else device)._value
+        if trace := scope.current().trace:  # each call of the function makes the variable anew
+            value = trace.own(value)
         self._cell = Cell(value.handler.compact(value) if isinstance(value.handler, Device) else value)
         self.trainable = trainable
 

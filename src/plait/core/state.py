@@ -1,4 +1,4 @@
-"""Mutable state. A transform puts a frame in front of it, so that graphs stay pure and a failed call changes nothing."""
+"""Mutable state. A transform puts a frame before it, so that graphs stay pure and a failed call changes nothing."""
 
 import itertools
 import threading
@@ -6,6 +6,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 from weakref import WeakValueDictionary
+
+import numpy as np
 
 from plait.base.errors import FailedPrecondition
 from plait.base.forking import hold_during_fork
@@ -67,6 +69,8 @@ class Frame:
         self.written: dict[Cell, Value] = {}
         self.rebound: dict[int, tuple[Any, Value]] = {}
         """By id, each tensor that was given a new value in place, with the value that it had before."""
+        self.fetched: set[Value] | None = self.parent and self.parent.fetched
+        """Under `pt.function`, the values whose contents Python has seen, on which the trace may therefore depend."""
 
     def read(self, cell: Cell) -> Value:
         for known in (self.written, self.bound):
@@ -76,6 +80,13 @@ class Frame:
 
     def read_outside(self, cell: Cell) -> Value:
         return cell.stored() if self.parent is None else self.parent.read(cell)
+
+
+def fetch(value: Value) -> np.ndarray:
+    """A value's contents on the host, for a user to see."""
+    if (frame := scope.current().frame) and frame.fetched is not None:
+        frame.fetched.add(value)
+    return value.handler.to_numpy(value)
 
 
 @contextmanager

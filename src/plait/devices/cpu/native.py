@@ -108,7 +108,9 @@ class Native(Executable):
             if n < len(program.outputs) and (old := program.outputs[n].overwrites):
                 position = program.inputs.index(old)
                 flag = next(out for out, each in self.reusable.items() if each == position)
-                new = f"a{position} if free{flag} and references(a{position}) == {ALONE + 1} and (type(a{position}.base) is Block or is_own(a{position})) else {new}"
+                a = arrays[position]
+                is_alone = f"references({a}) == {ALONE + 1} and (type({a}.base) is Block or is_own({a}))"
+                new = f"{a} if free{flag} and {is_alone} else {new}"
             source.add(f"r{n} = {new}")
         names = dict(zip([*graph.inputs, *self.computed], arrays + results, strict=False))
         outputs = [names[value] for value in graph.outputs]
@@ -123,7 +125,7 @@ class Native(Executable):
         if any(buffer.overwrites for buffer in program.outputs):
             # Python handles a signal only once the call is over, and by then the inputs may have been overwritten.
             source.add(f"{results[-1]}[0] = 0", "try:", f"    {call}", "except BaseException as error:")
-            source.add(f"if {results[-1]}[0]: error.results = {returned}", "raise", indent=1)
+            source.add(f"if {results[-1]}[0]: error._results = {returned}", "raise", indent=1)
         else:
             source.add(call)
         source.add(" = ".join([*results, *arrays * (not self.takes_payloads), "_", "None"]))

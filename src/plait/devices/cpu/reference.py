@@ -15,6 +15,8 @@ from plait.core.value import Value
 from plait.primitives import creation, views
 from plait.primitives.families import Elementwise
 
+_CONSTANT_SIZE = 1024
+
 _QUIET = contextvars.Context()
 _QUIET.run(np.seterr, all="ignore")
 quiet = _QUIET.copy
@@ -42,6 +44,8 @@ def straight_line(graph: Graph) -> Callable[..., Any]:
     parameters = list(names.values())
     unspread: dict[Value, tuple[str, Any]] = {}  # for a broadcast, the smaller array and its shape
     pending: dict[Value, str] = {}
+    constants = _constants(graph)
+    computing = [node for node in graph.nodes if not node.op.is_view and constants.keys().isdisjoint(node.outputs)]
 
     def name(value: Value) -> str:
         if value in pending:  # a broadcast is made only for a kernel that cannot do it by itself
@@ -61,13 +65,16 @@ def straight_line(graph: Graph) -> Callable[..., Any]:
             names[node.outputs[0]] = source.name(op.kernel(**node.attrs))
             unspread[node.outputs[0]] = source.name(creation.scalar_array(node.attrs["fill"], node.attrs["dtype"])), ()
             continue
+        if node.outputs and node.outputs[0] in constants:
+            names.update({value: source.name(constants[value]) for value in node.outputs})
+            continue
         kernel = op.kernel_for(node.inputs[-1].dtype) if isinstance(op, Elementwise) else op.kernel
         if op.has_effect and node.line:
             kernel = partial(_blaming, node)
         arguments = [*operands(node), *[f"{key}={source.name(attr)}" for key, attr in node.attrs.items()]]
         call = (
             f"{source.name(kernel)}({', '.join(arguments)})"
-            if op.is_view
+            if op.is_view or len(computing) > 1
             else f"quiet().run({', '.join([source.name(kernel), *arguments])})"
         )
         statement = f"{tuple_of(results) if op.many_results else results[0]} = {call}"
@@ -79,7 +86,23 @@ def straight_line(graph: Graph) -> Callable[..., Any]:
             )
     outputs = list(map(name, graph.outputs))
     source.add(f"return {outputs[0] if len(outputs) == 1 else tuple_of(outputs)}")
-    return source.build(parameters)
+    run = source.build(parameters)
+    return run if len(computing) <= 1 else lambda *arrays: quiet().run(run, *arrays)
+
+
+def _constants(graph: Graph) -> dict[Value, np.ndarray]:
+    """The small values that depend on no input. None is a result or lies under one, since all calls share them."""
+    exposed = set(graph.outputs)
+    for node in reversed(graph.nodes):
+        if node.op.is_view and not exposed.isdisjoint(node.outputs):
+            exposed.update(node.inputs)
+    known: dict[Value, np.ndarray] = {}
+    for node in graph.nodes:
+        is_small = all(value.spec.size <= _CONSTANT_SIZE and value not in exposed for value in node.outputs)
+        if is_small and node.op.element and not node.has_effect and all(value in known for value in node.inputs):
+            arrays = run_kernel(node.op, [known[value] for value in node.inputs], node.attrs)
+            known.update(zip(node.outputs, arrays, strict=True))
+    return known
 
 
 def _blaming(node: Node, *arrays: np.ndarray, **attrs: Any) -> Any:

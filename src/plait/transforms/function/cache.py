@@ -161,7 +161,7 @@ def _what_changed(previous: _Entry, arguments: Arguments) -> str:
             return f"{name} changed; pass a value that varies as a tensor"
     if previous.traced.guard.check() is None:
         return f"of a change to {previous.traced.guard.explain()}"
-    return "the device, or the shape of a captured tensor, changed"
+    return "the device changed, or the shape of a captured tensor, or one that it reads as a Python value"
 
 
 @overload

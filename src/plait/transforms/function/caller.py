@@ -17,6 +17,7 @@ from plait.transforms.function.traced import RENEWED, Traced
 from plait.transforms.guards import snapshot_key
 
 MISS = object()
+_MISS = "return miss(leaves, kwargs)"
 
 
 class Counts:
@@ -81,27 +82,25 @@ def _write_guards(source: Source, traced: Traced, leaves: Sequence[Any], active:
     """Leaves the value of the nth handle in `vn`, and gives the handles' names."""
     names = [f"x{n}" for n in range(len(leaves))]
     scope = source.name(active)
-    source.add(
-        f"if kwargs or len(leaves) != {len(names)} or (current() is not {scope} and current() != {scope}): return miss(leaves, kwargs)"
-    )
+    source.add(f"if kwargs or len(leaves) != {len(names)}: {_MISS}")
+    source.add(f"if current() is not {scope} and current() != {scope}: {_MISS}")
     source.add(f"{tuple_of(names)} = leaves")
     for n, leaf in enumerate(leaves):
         if n in traced.positions:
-            source.add(f"if type(x{n}) is not Tensor: return miss(leaves, kwargs)")
+            source.add(f"if type(x{n}) is not Tensor: {_MISS}")
         else:
-            source.add(f"if key(x{n}) != {source.name(snapshot_key(leaf))}: return miss(leaves, kwargs)")
+            source.add(f"if key(x{n}) != {source.name(snapshot_key(leaf))}: {_MISS}")
     captured = [f"y{n}" for n in range(len(traced.specs) - len(traced.positions))]
     if not traced.guard.is_trivial:
-        source.add(
-            f"captured = {source.name(traced.guard.check)}()", "if captured is None: return miss(leaves, kwargs)"
-        )
+        source.add(f"captured = {source.name(traced.guard.check)}()", f"if captured is None: {_MISS}")
         source.add(*[f"{tuple_of(captured)} = captured"] * bool(captured))
     handles = [names[position] for position in traced.positions] + captured
     for n, (handle, spec) in enumerate(zip(handles, traced.specs, strict=True)):
         tests = [f"v{n}.spec is not {source.name(spec)}"] * spec.is_static
         tests += [f"v{n}.handler is not {source.name(spec.device)}"] * (n in traced.used)
-        source.add(f"v{n} = {handle}._value", f"if {' or '.join(tests)}: return miss(leaves, kwargs)")
-    source.add(*[f"if v{a} is not v{b}: return miss(leaves, kwargs)" for a, b in traced.twins])
+        source.add(f"v{n} = {handle}._value", f"if {' or '.join(tests)}: {_MISS}")
+    source.add(*[f"if v{a} is not v{b}: {_MISS}" for a, b in traced.twins])
+    source.add(*[f"if v{n} is not {source.name(value)}: {_MISS}" for n, value in traced.pinned.items()])
     return handles
 
 
@@ -147,7 +146,7 @@ def _write_call(source: Source, traced: Traced, inputs: list[str], outputs: list
     source.add(call, *commit, indent=2)
     source.add(
         "except BaseException as error:",
-        f"    if hasattr(error, 'results'): {tuple_of(outputs)} = error.results",
+        f"    if '_results' in vars(error): {tuple_of(outputs)} = vars(error).pop('_results')",
         indent=1,
     )
     source.add(f"if {outputs[-1]!r} in locals():", *[f"    {line}" for line in commit], "raise", indent=2)

@@ -43,6 +43,7 @@ class Traced:
         for position, value in zip(self.positions, inputs, strict=True):
             leaves[position] = Tensor(value)
         args, kwargs = given = arguments.structure.unflatten(leaves)
+        fetched = staging.fetched = set()
         recorder = Recorder(fn, fixed, leaf_type=Tensor, opaque_types=(Variable, DType, Device, Spec))
         try:
             with staging.active(), recorder:
@@ -73,6 +74,8 @@ class Traced:
             elif value in slots:
                 holders[value] = n
         self.used += holders.values()
+        self.pinned = {n: x._value for n, x in list(enumerate(handles))[len(inputs) :] if x._value in fetched}
+        """The captured handles that the function turned into Python values, and which must keep what they held."""
         self.constants = [value for value in captured if value not in holders]
         inputs += [*[slots[value] for value in holders], *staging.bound.values(), *map(slots.get, self.constants)]  # type: ignore[list-item]
         self.reusable = {len(results) + n: len(self.used) + places[cell] for n, cell in enumerate(self.written)}
@@ -122,7 +125,8 @@ class Traced:
             return None
         handles, count = [*[leaves[position] for position in self.positions], *captured], len(self.positions)
         same_specs = all(x._value.spec is spec for x, spec in zip(captured, self.specs[count:], strict=True))
-        return handles if same_specs and all(handles[a]._value is handles[b]._value for a, b in self.twins) else None
+        pairs = [*self.pinned.items(), *[(a, handles[b]._value) for a, b in self.twins]]
+        return handles if same_specs and all(handles[n]._value is value for n, value in pairs) else None
 
     def require_distinct(self, handles: Sequence[Tensor]) -> None:
         """The trace took each argument for a tensor of its own, which matters once one is changed in place."""
