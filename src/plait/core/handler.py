@@ -111,6 +111,9 @@ class Device(Handler):
     def wait(self) -> None:
         """Return when all the work issued so far is done."""
 
+    def trim(self) -> None:
+        """Give back the memory that is kept only for reuse."""
+
     def __deepcopy__(self, memo: object) -> "Device":
         return self
 
@@ -136,7 +139,7 @@ class Executable:
     def run(self, *arguments: Any) -> tuple[Any, ...]:
         """Take the input values, then a flag for each `reusable` output that lets it overwrite; give the payloads.
 
-        If it raises, no input has changed, unless an interrupt came too late: that exception has the `results`.
+        If it raises, no input has changed, unless an interrupt came too late: that exception has the `_results`.
         """
         results = self.device.call(self.graph, arguments[: len(self.graph.inputs)])
         return tuple(self.device.receive(value).payload for value in results)
