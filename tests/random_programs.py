@@ -84,7 +84,7 @@ class Program:
             self.sizes[:2] = [*self.names][: self.pick([1, 1, 2])]
         self.items, self.inputs, self.updates = [], [], {}
         self.input(self.new_shape(), self.pick(DTYPES))
-        self.grow(self.pick([3, 6, 10, 16]))
+        self.grow(self.pick([3, 6, 6, 10, 10, 16, 24]))
         used = {operand for item in self.items for operand in item.operands}
         self.outputs = [item for item in self.items if item not in used or self.chance(0.1)]
         for old in self.inputs:
@@ -487,6 +487,63 @@ def centre(p, x):
     p.apply("subtract", _widened(lambda xp, a, b: a - b), x, y)
 
 
+@op(2)
+def rearrange(p, x):
+    axis, amount, name = p.axis(x), p.pick([1, 2, 5]), p.pick(["pad", "roll", "tile", "stack"])
+    widths = [(amount, 1) if n == axis or p.chance(0.3) else (0, 0) for n in range(x.ndim)]
+    require(x.arrays[0].size * 3 <= MAX_ELEMENTS and (name != "roll" or isinstance(x.shape[axis], int)))
+    runs = {
+        "pad": lambda xp, a: xp.pad(a, widths),
+        "roll": lambda xp, a: xp.roll(a, amount, axis=axis),
+        "tile": lambda xp, a: xp.tile(a, tuple(2 if n == axis else 1 for n in range(x.ndim))),
+        "stack": lambda xp, a: xp.stack([a, xp.flip(a, axis=axis)], axis=axis),
+    }
+    p.apply(f"{name} {axis} {amount} {widths}", runs[name], x)
+
+
+@op(1, is_smooth=False)
+def argsort(p, x):
+    """A call into a library, in the middle of compiled code."""
+    axis = p.axis(x)
+    p.apply(f"argsort {axis}", _widened(lambda xp, a: xp.argsort(a, axis=axis, stable=True)), x)
+
+
+@op(2)
+def convolve(p, x):
+    require(x.ndim >= 2 and x.dtype in FLOATS)
+    if x.ndim < 4:
+        axes = (0, 3) if x.ndim == 2 else p.pick([0, 3])
+        x = p.apply(f"expand_dims {axes}", lambda xp, a: xp.expand_dims(a, axis=axes), x)
+    size, stride, dilation = p.pick([1, 2, 3]), p.pick([1, 1, 2]), p.pick([1, 1, 2])
+    reach, channels = (size - 1) * dilation + 1, p.pick([1, 5, 32])
+    require(x.ndim == 4 and all(isinstance(n, int) for n in x.shape[1:]) and min(x.shape[1:3]) >= reach)
+    require(x.shape[3] and max(array.size for array in x.arrays) * size * size * channels < 3e6)
+
+    def convolved(a, w):
+        windows = np.lib.stride_tricks.sliding_window_view(a, (reach, reach), (1, 2))
+        return np.einsum("nhwcij,ijcf->nhwf", windows[:, ::stride, ::stride, :, ::dilation, ::dilation], w) + 0
+
+    def reference(a, w):
+        if not p.is_smooth:
+            _require_exact(a, w, total=convolved)
+        return convolved(a, w)
+
+    run = _either(lambda a, w: pt.nn.conv2d(a, w, stride, "valid", dilation), reference)
+    weights = p.whole(p.input((size, size, x.shape[3], channels), x.dtype))
+    p.apply(f"conv2d {stride} {dilation}", run, p.whole(x), weights)
+
+
+@op(2)
+def softmax(p, x):
+    require(p.is_smooth and x.dtype == F64 and np.min(x.shape[axis := p.axis(x)]) > 0)
+
+    def reference(a):
+        powers = np.exp(a - a.max(axis, keepdims=True))
+        return powers / powers.sum(axis, keepdims=True)
+
+    p.apply(f"softmax {axis}", _either(lambda a: pt.nn.softmax(a, axis=axis), reference), x)
+
+
 def _laid_out(array, choice):
     """A tensor of the same values, perhaps with gaps, reversed or transposed in memory."""
     if choice == 0 and array.ndim:
@@ -562,6 +619,9 @@ def _derivatives(p, inputs):
 
     if p.seed % 5 == 0:
         return [pt.jvp(loss, (zeros,), (direction,))[1]]
+    if p.seed % 5 == 1:  # with the gradient's own slope, for eager and compiled code to agree on
+        slope, curvature = pt.jvp(pt.value_and_grad(loss), (zeros,), (direction,))[1]
+        return [slope, *curvature]
     gradients = pt.grad(loss)(zeros)
     return [sum(pt.sum(g * d) for g, d in zip(gradients, direction, strict=True)), *gradients]
 
@@ -592,7 +652,8 @@ def _calls(p):
         calls = [[np.stack(x.arrays) for x in p.inputs]]
     try:
         return [(inputs, _wrapped(p, np, inputs)) for inputs in calls]
-    except Unfit:  # a carried value has grown too large to sum exactly
+    except (Unfit, IndexError):  # a carried value has grown too large to sum exactly, or to be an index
+        assert p.wrapper != "plain"
         p.wrapper = "plain"
         return _calls(p)
 

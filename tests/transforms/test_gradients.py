@@ -1,0 +1,115 @@
+"""What `grad`, `value_and_grad` and `vjp` promise, beyond each op's own derivative."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import plait as pt
+from plait.base.errors import InvalidArgument
+
+A = pt.asarray
+
+
+@pytest.fixture(params=[lambda fn: fn, pt.function], ids=["eager", "compiled"])
+def run(request):
+    return request.param
+
+
+def test_used_twice_unused_and_stopped(run):
+    def loss(x, unused, stopped):
+        return pt.sum(x * x + x * pt.stop_gradient(stopped))
+
+    value, grads = run(pt.value_and_grad(loss, argnums=(0, 1, 2)))(A([1.0, 2.0]), A([[1.0]]), np.float32([3, 4]))
+    assert (value.item(), [g.tolist() for g in grads]) == (16, [[5, 8], [[0]], [0, 0]])
+
+
+def test_gradients_nest_and_keep_their_levels_apart(run):
+    def derivatives(x):
+        third = pt.grad(pt.grad(pt.grad(lambda x: pt.sin(x) * x)))(x)
+        return (
+            third,
+            pt.grad(lambda x: x * pt.grad(lambda y: x + y)(x))(x),
+            pt.grad(lambda x: pt.grad(lambda y: x * y * y)(x))(x),
+        )
+
+    assert_allclose(run(derivatives)(A(0.5)), [-3 * np.sin(0.5) - 0.5 * np.cos(0.5), 1, 2], rtol=1e-6)
+
+
+def test_a_gradient_through_a_compiled_function():
+    weight = A(3.0)
+    cube = pt.function(lambda x: weight * x**3)
+    for _ in range(2):
+        assert [cube(A(2.0)).item(), pt.grad(cube)(A(2.0)).item(), pt.grad(pt.grad(cube))(A(2.0)).item()] == [
+            24,
+            36,
+            36,
+        ]
+        assert pt.grad(lambda w: pt.function(lambda x: w * x)(A(5.0)))(weight).item() == 5
+
+
+def test_tied_variables_and_reads_through_a_closure(run):
+    v = pt.Variable(2.0)
+    inner = pt.function(lambda: v * v)
+    grads = run(lambda: pt.grad(lambda tree: tree["a"] * tree["b"] + 10 * v + inner())({"a": v, "b": v}))()
+    assert {name: g.item() for name, g in grads.items()} == {"a": 18, "b": 18}
+
+
+def test_aux_and_assignments_inside(run):
+    count = pt.Variable(0.0)
+
+    def loss(x):
+        count.assign_add(x)
+        return x * x, {"twice": 2 * x, "tag": "kept"}
+
+    g = run(pt.grad(loss, has_aux=True))
+    for calls in (1, 2):
+        gradient, aux = g(A(3.0))
+        assert (gradient.item(), aux["twice"].item(), aux["tag"], count.item()) == (6, 6, "kept", 3 * calls)
+
+
+def test_a_pullback_is_reusable_and_outlives_an_assignment(run):
+    def pulled(v):
+        _, pullback = pt.vjp(lambda v: {"square": v * v}, v)
+        v.assign_add(10)
+        return [pullback({"square": A(cotangent)})[0] for cotangent in ([1.0, 0.0], [0.0, 2.0])]
+
+    assert [g.tolist() for g in run(pulled)(pt.Variable([1.0, 2.0]))] == [[2, 0], [0, 8]]
+
+
+def test_repeated_indices(run):
+    def written(u, i):
+        y = pt.zeros(3)
+        y[i] = u
+        return pt.sum(y), y
+
+    def both(u, i):
+        return *pt.grad(written, has_aux=True)(u, i), pt.grad(lambda u: pt.sum(u[i]))(u)
+
+    assert [x.tolist() for x in run(both)(A([4.0, 5.0, 6.0]), A([2, 0, 2]))] == [[0, 1, 1], [5, 0, 6], [1, 0, 2]]
+
+
+def test_gradients_are_finite_where_the_function_is_smooth(run):
+    functions = [
+        lambda x: pt.where(x > 1, pt.log(x), 3 * x),
+        lambda x: pt.where(x > 1, pt.sqrt(x) + 4 / x, 0),
+        pt.nn.relu,
+        lambda x: pt.max(pt.minimum(x, 0)),
+    ]
+    grads = run(lambda x: [pt.grad(lambda x, f=f: pt.sum(f(x)))(x) for f in functions])(A([-2.0, 0.0, 4.0]))
+    assert [g.tolist() for g in grads] == [[3, 3, 0.25], [0, 0, 0], [0, 0, 1], [0, 0.25, 0]]
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x: pt.grad(lambda x: x)(x),
+        lambda x: pt.grad(pt.argmax)(x),
+        lambda x: pt.grad(pt.sum)(pt.astype(x, pt.int32)),
+        lambda x: pt.grad(pt.sum, argnums=1)(x),
+        lambda x: pt.grad(pt.sum, has_aux=True)(x),
+        lambda x: pt.vjp(pt.exp, x)[1](x[:1]),
+    ],
+)
+def test_what_has_no_gradient_is_refused(run, call):
+    with pytest.raises(InvalidArgument, match=f"^{__file__}"):
+        run(call)(A([1.0, 2.0]))
