@@ -1,5 +1,6 @@
 """The set of devices that a program runs on."""
 
+import gc
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import cache
@@ -18,7 +19,11 @@ if TYPE_CHECKING:
 LOCAL = DeviceName(job="localhost", replica=0, task=0)
 
 DISCOVERERS: dict[str, Callable[["Context"], list["Device"]]] = {}
-"""For each type of local device, what finds them. It is called when that type is first needed."""
+"""For each type of local device, what finds them. It is called when that type is first needed, and may raise
+`NotFound` to say why there are none."""
+
+TARGETS: dict[str, Callable[[], "Device"]] = {}
+"""By the start of a target's name, what gives a device that can show code for it."""
 
 STATISTICS: dict[str, Callable[[], Any]] = {}
 """The entries of `Context.cache_stats`, added by the layers that keep the caches."""
@@ -30,11 +35,15 @@ class Context:
     def __init__(self) -> None:
         self.default_float: DType = dtypes.float32
         self._found: dict[str, list[Device]] = {}
+        self._missing: dict[str | None, str] = {}
         self.cpu = self._of_type("CPU")[0]
 
     def _of_type(self, kind: str) -> list["Device"]:
         if kind not in self._found:
-            self._found.setdefault(kind, DISCOVERERS[kind](self))
+            try:
+                self._found.setdefault(kind, DISCOVERERS[kind](self))
+            except NotFound as error:
+                self._missing[kind], self._found[kind] = f"{error}; ", []
         return self._found[kind]
 
     def devices(self) -> list["Device"]:
@@ -52,7 +61,8 @@ class Context:
             for device in self._of_type(kind) if name.type in (None, kind) else ():
                 if name.matches(device.name):
                     return device
-        raise NotFound(f"no device matches '{wanted}'; the devices are {', '.join(map(str, self.devices()))}")
+        reason, names = self._missing.get(name.type, ""), ", ".join(map(str, self.devices()))
+        raise NotFound(f"no device matches '{wanted}'; {reason}the devices are {names}")
 
     def wait(self) -> None:
         """Return when all the work issued so far is done."""
@@ -66,8 +76,13 @@ class Context:
 
     def clear_caches(self) -> None:
         """Drop every trace, kernel and spare buffer held in memory. Results do not change."""
-        for each in all_caches():
-            each.clear()
+        for _ in range(2):  # compiled code sits in cycles, and collecting it returns buffers to the caches
+            for each in all_caches():
+                each.clear()
+            gc.collect()
+        for found in list(self._found.values()):
+            for device in found:
+                device.trim()
 
 
 _default: list[Context] = []
@@ -92,7 +107,10 @@ def lowering_device(usual: "Device", target: str | None) -> "Device":
     """The device that shows code for `target`, which need not be present."""
     if target is None:
         return usual
-    raise InvalidArgument(f"there is no target {target!r}")
+    for prefix, make in TARGETS.items():
+        if isinstance(target, str) and target.startswith(prefix):
+            return make()
+    raise InvalidArgument(f"there is no target {target!r}; a GPU's has the form 'sm_90'")
 
 
 def devices() -> list["Device"]:
