@@ -55,6 +55,15 @@ def test_a_computed_operand_is_packed_whole():
     assert_allclose(pt.function(lambda a, b: a @ (b + 1).T)(a, b), a @ (b + 1).T, atol=1e-11)
 
 
+def test_a_last_narrowed_lane_leaves_its_neighbour_alone():
+    def narrow(x, base):
+        parts = [pt.astype(x, pt.int8), pt.astype(x, pt.int16), pt.round(pt.astype(x, pt.bfloat16))]
+        return [placed(pt.astype(base, part.dtype), np.s_[:65], part) for part in parts]
+
+    for result in pt.function(narrow)(np.full(65, 3, np.int32), np.full(260, 7)):
+        assert result.tolist() == [3] * 65 + [7] * 195
+
+
 def test_views_whose_strides_hash_alike():
     assert pt.function(lambda x: x[8:4:-1] + x[8:0:-2])(pt.arange(9)).tolist() == [16, 13, 10, 7]
 

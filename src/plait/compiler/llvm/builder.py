@@ -99,6 +99,8 @@ class Function:
     def store(self, kind: str, value: Int, pointer: str, mask: str | None = None) -> None:
         if mask is None:
             self.do(f"store {kind} {value}, ptr {pointer}, align {_alignment(kind)}")
+        elif mask == self.first_lanes(1, parts_of(kind)[1]):  # LLVM 22 would store a truncated lane at its old width
+            self.store(parts_of(kind)[0], self.op(f"extractelement {kind} {value}, i64 0"), pointer)
         else:
             arguments = (kind, value), (f"ptr align {_alignment(kind)}", pointer), (flags_for(kind), mask)
             self.call("void", f"llvm.masked.store.{mangled(kind)}.p0", *arguments)
