@@ -158,10 +158,6 @@ def test_each_lane_and_call_draws_its_own_numbers(fn):
     assert len(np.unique(np.concatenate([x.numpy().ravel() for x in results[0]]))) == 24 + 24 + 4
 
 
-def test_seeding_inside_vmap_still_gives_lanes_their_own_numbers():
-    assert len(set(pt.vmap(lambda x: (draw(x), pt.random.seed(0), draw(x))[2][0, 0])(pt.zeros(5)).tolist())) == 5
-
-
 @pytest.mark.parametrize("wrap", [lambda f: f, pt.function])
 def test_variables_under_vmap(wrap):
     calls, last = pt.Variable(0), pt.Variable(0.0)
@@ -201,6 +197,9 @@ def escape():
         (lambda: pt.vmap(lambda x: x @ x)(pt.ones((4, 2, 3))), r"float32\[2, 3\], float32\[2, 3\]"),
         (lambda: pt.vmap(lambda x: pt.check(x > 0, "not positive"))(A([1, 0])), "not positive"),
         (lambda: pt.vmap(lambda i: pt.ones(2)[i])(A([1, 2])), "index 2 is out of range"),
+        (lambda: pt.vmap(lambda x: (pt.random.seed(0), draw(x)))(pt.ones(2)), "draw the same numbers"),
+        (lambda: pt.vmap(pt.function(lambda x: (pt.random.seed(0), draw(x))))(pt.ones(2)), "draw the same numbers"),
+        (lambda: pt.vmap(lambda x: pt.random.Generator().uniform())(pt.ones(2)), "draw the same numbers"),
         (escape, "pt.vmap was used after it ended"),
         (lambda: pt.jvp(pt.exp, pt.ones(2), pt.ones(2)), "must be tuples"),
         (lambda: pt.jvp(pt.exp, (pt.ones(2),), (pt.ones(3),)), r"tangent of shape \(3,\)"),

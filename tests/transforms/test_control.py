@@ -364,6 +364,41 @@ def test_a_name_rebound_in_a_traced_body_cannot_be_lost():
         pt.function(fn)(X)
 
 
+def test_a_variable_made_in_a_traced_body_is_not_taken_for_an_outer_one():
+    def step(carry, _):
+        fresh = pt.Variable(0)
+        fresh.assign_add(1)
+        return carry, fresh
+
+    assert pt.scan(step, 0, length=2)[1].tolist() == [1, 1]
+    with pytest.raises(pt.errors.FailedPrecondition, match="must be made outside"):
+        pt.function(lambda: pt.scan(step, 0, length=2))()
+
+
+def test_work_that_no_trip_changes_is_done_once():
+    def fn(c, x, w):
+        return c.scan(
+            lambda h, _: (c.scan(lambda g, _: (pt.tanh(g @ (w @ w)), None), h, length=2)[0], None), x, length=3
+        )
+
+    compiled = pt.function(partial(fn, pt))
+    with pt.profile() as profile:
+        result = compiled(X, W)
+    assert_close(result, fn(Python, X, W))
+    kernels = compiled.lower(X, W).kernels
+    timed = {kernels[int(each.name.split()[-1])]: each.calls for each in profile.events[0].kernels}
+    assert {calls for kernel, calls in timed.items() if "in1[" in str(kernel)} == {1}
+
+
+def test_writing_one_element_of_a_carry_takes_no_second_copy():
+    def fill(y):
+        return pt.scan(lambda y, n: (assigned(y, n, y[n - 1] + 1), None), y, pt.arange(1, 1000))[0]
+
+    compiled = pt.function(fill)
+    assert compiled(pt.zeros(1000)).tolist() == list(range(1000))
+    assert any(buffer.overwrites for kernel in compiled.lower(pt.zeros(1000)).kernels for buffer in kernel.writes)
+
+
 def deep(depth, x):
     return x + 1 if depth == 0 else pt.scan(lambda c, _: (deep(depth - 1, c) * 1, None), x, length=1)[0]
 

@@ -6,13 +6,15 @@ graph takes the op's inputs in the same order, less the flag of `cond`, and with
 `custom_vjp` runs its `primal` graph in place.
 """
 
-from collections.abc import Callable, Sequence
+import dataclasses
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from plait.base import dims
+from plait.base import dims, expr
 from plait.base.dims import Dim, Symbol
 from plait.compiler.order import overwrite_inputs
-from plait.compiler.program import Branch, Buffer, Loop
+from plait.compiler.program import Branch, Buffer, Loop, Stage, Step
 from plait.core.graph import Node
 
 if TYPE_CHECKING:
@@ -49,6 +51,31 @@ def _lower_cond(block: "Block", node: Node, sources: list["Lazy"]) -> list["Lazy
     return _reading(results, node.outputs)
 
 
+def _hoist(steps: list[Step], fixed: set[Buffer], results: set[Buffer]) -> tuple[list[Step], list[Step]]:
+    """The steps of a loop's body that do the same at each trip, given the `fixed` buffers; and the others."""
+    writers = Counter(buffer for step in steps for buffer in step.writes)
+    hoisted: list[Step] = []
+    for step in steps:
+        if isinstance(step, Stage) and writers[step.out] == 1 and not step.out.home and step.out not in results:
+            is_guarded = any(map(expr.lookups, step.positions))  # by a check, which stays in the loop
+            if fixed.issuperset(step.reads) and not is_guarded:
+                hoisted.append(step)
+                fixed.add(step.out)
+    return hoisted, [step for step in steps if fixed.isdisjoint(step.writes)]
+
+
+def _read_first(block: "Block", step: Step, olds: Mapping[Buffer, Buffer]) -> list[Step]:
+    """Split `x[i] = f(x)` in two, so that it can work in place and cost only the part that it writes."""
+    if not isinstance(step, Stage) or step.over or olds.get(step.out) not in step.reads:
+        return [step]
+    if step.is_identity or 2 * dims.estimate(step.points) > dims.estimate(step.out.size):
+        return [step]
+    part = block.new_buffer(step.points, step.value.dtype)
+    offset = dims.offset([var.dim for var in step.axes], dims.row_major(tuple(var.extent for var in step.axes)))
+    read = Stage(part, offset, step.axes, step.value, line=step.line)
+    return [read, dataclasses.replace(step, value=expr.load(part, offset))]
+
+
 class _Carries:
     """The values that a loop passes from trip to trip.
 
@@ -70,7 +97,12 @@ class _Carries:
     ) -> list["Lazy"]:
         """Add the loop, whose flag is the first carry if it has no `count`, and give the carries' final values."""
         following = [self.body.claim(value) for value in updated]
-        steps = overwrite_inputs(self.body.steps, list(zip(following, self.current, strict=True)))
+        hoisted, steps = _hoist(self.body.steps, set(operands), set(following))
+        self.block.steps += hoisted
+        operands = [*operands, *dict.fromkeys(buffer for step in hoisted for buffer in step.writes)]
+        olds = dict(zip(following, self.current, strict=True))
+        steps = [part for step in steps for part in _read_first(self.body, step, olds)]
+        steps = overwrite_inputs(steps, list(olds.items()))
         final, trip = [], self.counter.dim
         for first, current, new in zip(self.first, self.current, following, strict=True):
             gap = 0 if new.overwrites else dims.ceil_divide(first.size, 64) * 64

@@ -13,6 +13,7 @@ from plait.core.spec import Spec
 from plait.core.state import Frame
 from plait.core.value import Value, full
 from plait.transforms.primals import Primals, tangent_for
+from plait.transforms.rules import filled
 from plait.transforms.staging import pass_on
 from plait.transforms.tape import Tape
 
@@ -44,7 +45,7 @@ class _Recording:
         watched = self.primals.watched
         sources = list(dict.fromkeys(watched.values()))
         found = self.tape.pull_back(entries, self.outputs, cotangents, sources)
-        gradients = dict(zip(sources, map(Tensor, found), strict=True))
+        gradients = dict(zip(sources, map(Tensor, filled(found, sources)), strict=True))
         return self.primals.structure.unflatten(
             gradients[watched[n]] if n in watched else _no_gradient(leaf) for n, leaf in enumerate(self.primals.leaves)
         )

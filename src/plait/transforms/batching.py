@@ -22,7 +22,7 @@ from plait.core.value import Value
 from plait.primitives import views
 from plait.primitives.families import batch_all
 from plait.transforms.rules import Flags, chosen, derived
-from plait.transforms.staging import pass_on
+from plait.transforms.staging import newest_order, pass_on
 
 
 class Batch(Transform):
@@ -93,12 +93,14 @@ class _Lanes(Frame):
 
     def __init__(self, batch: Batch) -> None:
         super().__init__()
-        self.batch = batch
+        self.batch, self._newest = batch, newest_order()
         self._after_split: dict[Cell, Value] = {}
 
     def read(self, cell: Cell) -> Value:
         value = super().read(cell)
-        if isinstance(cell, Stream) and value.handler.level < self.batch.level:
+        if isinstance(cell, Stream) and cell not in self.written:
+            if cell.order > self._newest:
+                raise _shared_stream()
             lanes, self._after_split[cell] = cell.split(value, self.batch.size)
             value = self.written[cell] = self.batch.wrap(lanes)
         return value
@@ -112,7 +114,13 @@ class _Lanes(Frame):
                     reason = f"a variable ({cell.spec}) was assigned a value that differs between lanes"
                     raise InvalidArgument(f"{reason}; return the value, and assign it outside").at("vmap")
                 self.written[cell] = self._after_split[cell]
+            elif isinstance(cell, Stream):
+                raise _shared_stream()
         pass_on(self, lambda value: value)
+
+
+def _shared_stream() -> Error:
+    return InvalidArgument("every lane would draw the same numbers; make and seed the generator outside").at("vmap")
 
 
 def _map_with_axes(fn: Callable[[Any, Any], Any], axes: Any, values: Any, what: str) -> Any:

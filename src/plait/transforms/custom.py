@@ -95,7 +95,7 @@ class _Call:
 
         def pull(cotangents: Tangents) -> Tangents:
             # What the function read through its closure gets the ordinary gradient, by way of the inner results.
-            return [*self.backward(residuals, filled(cotangents, results, [True] * len(results))), *cotangents]
+            return [*self.backward(residuals, filled(cotangents, results)), *cotangents]
 
         return tape.record([*self.args.values, *outputs[: len(results)]], results, pull)
 

@@ -72,7 +72,7 @@ def _with_pullback(
     def pull(cotangents: Tangents) -> Tangents:
         own: Tangents = [None] * count
         if backward is not None:
-            given = filled(cotangents, results, [True] * len(results))
+            given = filled(cotangents, results)
             own = placed(dispatch.call(backward, [*residuals, *given, *captured]), map(is_inexact, args))
         rest = tape.pull_back(list(entries), outputs[: len(results)], cotangents, chosen(watched, wanted[count:]))
         return [*own, *placed(rest, wanted[count:])]

@@ -91,7 +91,7 @@ def jvp(fn: Callable[..., Any], primals: Sequence[Any], tangents: Sequence[Any])
         with scope.changed(frame=frame):
             leaves, structure = tree.flatten(fn(*watched.given))
             outputs = [as_tensor(leaf)._value for leaf in leaves]
-        found = filled(forward.tangents(outputs), outputs, [True] * len(outputs))
+        found = filled(forward.tangents(outputs), outputs)
     finally:
         forward.is_open = False
     pass_on(frame, forward.unwrap)

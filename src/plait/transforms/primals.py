@@ -29,7 +29,7 @@ class Primals:
         """By the position of the leaf. A variable that is at two places has one value."""
         self.leaves: list[Any] = []
         outer, outline = tree.flatten(primals, tree.is_container)
-        self.structure = tree.flatten(primals)[1]
+        self.structure: Any = tree.flatten(primals)[1]
         self.given = outline.unflatten([self._watch(node, frame, watch, name) for node in outer])
 
     def _watch(self, node: Any, frame: Frame, watch: Callable[[int, Value], Value], name: str) -> Any:

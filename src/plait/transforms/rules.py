@@ -68,9 +68,10 @@ def either(first: Iterable[bool], second: Iterable[bool]) -> Flags:
     return tuple(a or b for a, b in zip(first, second, strict=True))
 
 
-def filled(tangents: Tangents, values: Sequence[Any], flags: Iterable[bool]) -> list[Value]:
-    """The flagged tangents, with zeros like those values in place of None."""
-    pairs = chosen(zip(tangents, values, strict=True), flags)
+def filled(tangents: Tangents, values: Sequence[Any], flags: Iterable[bool] | None = None) -> list[Value]:
+    """The flagged tangents, or all, with zeros like those values in place of None."""
+    pairs = list(zip(tangents, values, strict=True))
+    pairs = pairs if flags is None else chosen(pairs, flags)
     return [full(value.spec, 0) if tangent is None else tangent for tangent, value in pairs]
 
 

@@ -13,7 +13,7 @@ from plait.core.handler import Attrs, Transform, Values
 from plait.core.op import Op
 from plait.core.trace import Trace
 from plait.core.value import Value, full
-from plait.transforms.rules import Flags, HigherOrder, Pull, Tangents, chosen, derived, placed
+from plait.transforms.rules import Flags, HigherOrder, Pull, Tangents, chosen, derived, filled, placed, present
 
 _BACKWARD = " (backward)"
 
@@ -46,8 +46,6 @@ class Tape(Transform):
         super().__init__()
         self._entries: list[_Entry] = []
         self._count = 0
-        active = scope.current()
-        self._finds_lines = active.trace.records_lines if active.trace else active.observer is not None
 
     def require_open(self) -> None:
         pass
@@ -70,7 +68,9 @@ class Tape(Transform):
         if not self.is_open:
             return tuple(results)
         outputs = tuple(map(self.watch, results))
-        line = scope.blamed() or (user_line() if self._finds_lines or scope.current().observer else None)
+        active = scope.current()
+        is_shown = active.trace.records_lines if active.trace else active.observer is not None
+        line = scope.blamed() or (user_line() if is_shown else None)
         self._entries.append(_Entry(list(map(self._number, inputs)), list(map(self._number, outputs)), pull, line))
         return outputs
 
@@ -93,7 +93,9 @@ class Tape(Transform):
         if not self.is_open:
             return dispatch.call(graph, inner)
         wanted = tuple([value.handler is self for value in inputs])
-        forward, backward, kept, reached = derived(graph, split, wanted)
+        forward, backward, kept, reached, used = derived(graph, split, wanted)
+        if not any(used):
+            return dispatch.call(graph, inner)
         results = dispatch.call(forward, inner)
         known = (*inner, *results)
         saved, outputs = [known[position] for position in kept], results[: len(reached)]
@@ -102,7 +104,8 @@ class Tape(Transform):
 
         def pull(cotangents: Tangents) -> Tangents:
             given = [full(spec, 0) if ct is None else ct for ct, spec in zip(cotangents, specs, strict=True)]
-            return placed(dispatch.call(backward, saved + given), wanted)
+            found = placed(dispatch.call(backward, saved + given), wanted)
+            return [ct if flag else None for ct, flag in zip(found, used, strict=True)]
 
         recorded = iter(self.record(inputs, watched, pull))
         return tuple([next(recorded) if flag else value for value, flag in zip(outputs, reached, strict=True)])
@@ -117,7 +120,7 @@ class Tape(Transform):
 
     def pull_back(
         self, entries: list[_Entry], outputs: Sequence[Value], cotangents: Tangents, inputs: Sequence[Value]
-    ) -> list[Value]:
+    ) -> Tangents:
         """The cotangents of `inputs`. It empties `entries` as it goes, which frees what each step saved."""
         totals: dict[int | None, Value] = {}
 
@@ -137,8 +140,7 @@ class Tape(Transform):
             else:
                 with scope.blaming(entry.line.removesuffix(_BACKWARD) + _BACKWARD):
                     gather(entry.inputs, entry.pull(arriving))
-        found = [totals.get(self._number(value)) for value in inputs]
-        return [full(value.spec, 0) if ct is None else ct for value, ct in zip(inputs, found, strict=True)]
+        return [totals.get(self._number(value)) for value in inputs]
 
 
 class Split(NamedTuple):
@@ -150,6 +152,8 @@ class Split(NamedTuple):
     """Positions among the inputs and then the outputs of `forward`."""
     reached: Flags
     """Which of the graph's outputs depend on the wanted inputs."""
+    used: Flags
+    """The inputs whose cotangents may be other than zero."""
 
 
 def split(graph: Graph, wanted: Flags, varying: int | None = None) -> Split:
@@ -166,9 +170,10 @@ def split(graph: Graph, wanted: Flags, varying: int | None = None) -> Split:
         outputs, forward_nodes = [tracer.own(tape.unwrap(value)) for value in results], list(tracer.nodes)
         reached = tuple(value.handler is tape for value in results)
         cotangents = [tracer.placeholder(value.spec) for value in chosen(results, reached)]
-        found = tape.pull_back(tape.close(), chosen(results, reached), cotangents, chosen(watched, wanted))
-        joint, _ = tracer.finish(inputs, found)
-    changing, stored = set(inputs[:varying]), []
+        found = tape.pull_back(tape.close(), chosen(results, reached), cotangents, watched)
+        joint, _ = tracer.finish(inputs, filled(found, inputs, wanted))
+    changing = set(inputs[:varying])
+    stored: list[Value] = []
     for node in forward_nodes:
         if varying is None or not changing.isdisjoint(node.inputs) or (node.has_effect and not node.op.checks):
             changing.update(node.outputs)
@@ -187,4 +192,4 @@ def split(graph: Graph, wanted: Flags, varying: int | None = None) -> Split:
             kept.setdefault(value, position)
     backward = Graph((*kept, *cotangents), tuple(backward_nodes[::-1]), joint.outputs, f"backward({graph.name})")
     forward = Graph(tuple(inputs), tuple(forward_nodes), tuple(outputs), graph.name)
-    return Split(forward, backward, list(kept.values()), reached)
+    return Split(forward, backward, list(kept.values()), reached, present(found))

@@ -3,7 +3,7 @@
 The functions may use other values through their closures, but no variables.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeAlias
 
 from plait.base import dtypes
@@ -93,11 +93,21 @@ def repeat(
         attrs = {"carries": count, "sequences": len(sequences), "length": length, "reverse": reverse}
         return PRIMITIVES["scan"](*carries, *sequences, *captured, body=body, **attrs)
     order, rows = -1 if reverse else 1, []
-    for position in range(length)[::order]:
-        results = step(*carries, *[views.reshaped(views.sliced(x, 0, position, 1), x.shape[1:]) for x in sequences])
+    for _, *items in zip(range(length), *[_items(x, order) for x in sequences], strict=True):
+        results = step(*carries, *items)
         carries = results[:count]
         rows.append([views.reshaped(value, (1, *value.shape)) for value in results[count:]])
     return (*carries, *[_joined(column) for column in zip(*rows[::order], strict=True)])
+
+
+def _items(sequence: Value, order: int) -> Iterator[Value]:
+    """By halves, since the gradient of each slice is as large as what it was cut from."""
+    length = sequence.shape[0]
+    if length == 1:
+        yield views.reshaped(sequence, sequence.shape[1:])
+        return
+    for start, count in [(0, length // 2), (length // 2, length - length // 2)][::order]:
+        yield from _items(views.sliced(sequence, 0, start, count), order)
 
 
 def _joined(rows: Sequence[Value]) -> Value:

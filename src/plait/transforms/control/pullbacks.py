@@ -69,7 +69,7 @@ def scan(
     initial, scanned, constants = parts(inputs, carries, sequences)
     varying, count = carries + sequences, len(body.outputs)
     flags, _ = settle(wanted, carries, lambda each: derived(body, split, each, varying).reached)
-    forward, backward, kept, reached = derived(body, split, flags, varying)
+    forward, backward, kept, reached, _ = derived(body, split, flags, varying)
     carried, _, shared = parts(flags, carries, sequences)
     # Of all that a trip takes and gives, only the carries are not there afterwards without being stacked.
     lost = [n for n in kept if n < carries or 0 <= n - len(inputs) < carries]
@@ -157,7 +157,7 @@ def while_loop(inputs: Sequence[Value], wanted: Flags, body: Graph) -> Recorded:
         given = [*[gather(each, slot, axis=0) for each in slots], *constants]
 
         def undo() -> list[Value]:
-            forward, backward, kept, reached = derived(quiet, split, flags)
+            forward, backward, kept, reached, _ = derived(quiet, split, flags)
             known, (state, totals) = [*given, *dispatch.call(forward, given)], parts(sums, sum(carried))
             found = dispatch.call(backward, [known[n] for n in kept] + filled(placed(state, carried), initial, reached))
             return [*given[:count], *found[: len(state)], *_added(totals, found[len(state) :])]

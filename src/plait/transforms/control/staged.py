@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TypeAlias
 
 from plait.array.tensor import Tensor
-from plait.base.errors import FailedPrecondition
+from plait.base.errors import FailedPrecondition, user_line
 from plait.core.spec import Spec
 from plait.core.state import Cell
 from plait.core.value import Value
-from plait.transforms.staging import Staging
+from plait.transforms.staging import Staging, newest_order
 
 
 class _Handle:
@@ -43,7 +43,7 @@ class Staged:
         # Only now is it known which tensors from outside change, and so must be inputs.
         if handles and self._trace(fn, specs, handles):
             reason = "a tensor that a traced branch or loop makes and changes in place is kept outside it"
-            raise FailedPrecondition(f"{reason}; return the tensor instead")
+            raise FailedPrecondition(f"{user_line()}: {reason}; return the tensor instead")
         self.before = {state: state.read() for state in self.states}
 
     def _trace(
@@ -52,6 +52,7 @@ class Staged:
         """Gives the other tensors from outside that the function changed in place."""
         staging = Staging()
         tracer = staging.trace
+        newest = newest_order()
         inputs = [tracer.placeholder(spec) for spec in [*specs, *[handle.read().spec for handle in handles]]]
         try:
             with staging.active():
@@ -61,6 +62,9 @@ class Staged:
             outputs = [*results, *[handle.read() for handle in handles], *staging.written.values()]
         finally:
             others = _restore(staging, {id(handle.tensor) for handle in handles})
+        if any(cell.order > newest for cell in staging.written):  # eagerly, each run would have a new one
+            reason = "a variable that a traced branch, loop or rule assigns must be made outside it"
+            raise FailedPrecondition(f"{user_line()}: {reason}")
         self.states: list[State] = [*handles, *staging.bound]
         self.changed: list[State] = [*handles, *staging.written]
         self.graph, self.captured = tracer.finish([*inputs, *staging.bound.values()], outputs)
