@@ -1,8 +1,9 @@
 """From Python and NumPy objects to tensors, and the promotion and broadcasting that primitives leave out."""
 
+import functools
 import operator
-from collections.abc import Iterable, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeAlias, TypeVar, cast
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from plait.base.cache import Cache
 from plait.base.dims import Dim, Poly, Shape
 from plait.base.dtypes import DType
 from plait.base.errors import Error, FailedPrecondition, InvalidArgument, OutOfRange
-from plait.core import context, scope
+from plait.core import context, dispatch, scope
 from plait.core.handler import Device
 from plait.core.spec import Spec
 from plait.core.value import Value, full
@@ -20,6 +21,8 @@ from plait.primitives import casts, creation, views
 
 Operand: TypeAlias = Any
 """A tensor, a NumPy array, a nested list, or a scalar."""
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 SCALARS = (bool, int, float, complex, bytes, str, np.generic, Poly)
 
@@ -31,10 +34,25 @@ class BadAxis(InvalidArgument, OutOfRange):
     """Both kinds, as in NumPy."""
 
 
+def located(fn: F) -> F:
+    """Make the errors of a function that is no `composite` name it and the user's line."""
+
+    @functools.wraps(fn)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return fn(*args, **kwargs)
+        except Error as error:
+            shown = [arg._value.spec if isinstance(arg, Tensor) else type(arg).__name__ for arg in args]
+            raise error.at(dispatch.describe_call(fn.__name__, shown)) from None
+
+    return cast(F, wrapper)
+
+
 def default_dtype(kind: dtypes.Kind) -> DType:
+    if kind not in dtypes.INEXACT:
+        return {"bool": dtypes.bool_, "string": dtypes.string}.get(kind, dtypes.int64)
     real = context.context().default_float
-    inexact = {"float": real, "complex": dtypes.promote(real, dtypes.complex64)}
-    return {"bool": dtypes.bool_, "string": dtypes.string, **inexact}.get(kind, dtypes.int64)
+    return real if kind == "float" else dtypes.promote(real, dtypes.complex64)
 
 
 def inexact(dtype: DType) -> DType:
@@ -137,8 +155,10 @@ def asarray(obj: Any, /, *, dtype: Any = None, device: Any = None, copy: bool | 
     place = scope.current().device if device is None else context.context().find(device)
     if isinstance(obj, Tensor):
         value = obj._value
-        if copy is False and (wanted not in (None, value.dtype) or (device is not None and place is not obj.device)):
-            raise InvalidArgument("that needs a copy, but copy is False").at(f"asarray({value.spec})")
+        if copy is False:
+            if wanted not in (None, value.dtype) or (device is not None and place is not obj.device):
+                raise InvalidArgument("that needs a copy, but copy is False").at(f"asarray({value.spec})")
+            return obj
         result = converted(value if device is None else moved_to(value, place), wanted or value.dtype)
         return Tensor(unshared(result) if copy and result is value else result)
     if isinstance(obj, Poly):
@@ -257,7 +277,7 @@ def as_int(number: Any, what: str) -> int:
 
 
 def as_shape(shape: Any) -> Shape:
-    sizes = shape if isinstance(shape, Iterable) and getattr(shape, "ndim", 1) else (shape,)
+    sizes = shape if isinstance(shape, Iterable) and getattr(shape, "ndim", None) != 0 else (shape,)
     return tuple(size if isinstance(size, Poly) else as_int(size, "a size") for size in sizes)
 
 

@@ -15,6 +15,7 @@ from plait.array.convert import (
     asarray,
     default_dtype,
     inexact,
+    located,
     python_scalar,
     result_type,
     scalar_key,
@@ -50,6 +51,7 @@ def _dtype(dtype: Any, kind: dtypes.Kind = "float") -> DType:
     return default_dtype(kind) if dtype is None else dtypes.as_dtype(dtype)
 
 
+@located
 def full(shape: Any, fill_value: Operand, *, dtype: Any = None, device: Any = None) -> Tensor:
     """A tensor with `fill_value` in every element."""
     if not isinstance(fill_value, SCALARS):
@@ -72,11 +74,13 @@ def _filled(shape: Any, fill: Any, dtype: Any, device: Any, kind: dtypes.Kind | 
     return Tensor(value)
 
 
+@located
 def zeros(shape: Any, *, dtype: Any = None, device: Any = None) -> Tensor:
     """A tensor of zeros."""
     return _filled(shape, 0, dtype, device, "float")
 
 
+@located
 def ones(shape: Any, *, dtype: Any = None, device: Any = None) -> Tensor:
     """A tensor of ones."""
     return _filled(shape, 1, dtype, device, "float")
@@ -109,15 +113,16 @@ def positions(shape: Any, axis: int, like: Tensor | None = None, device: Any = N
     return Tensor(_made(creation.iota, device, shape=as_shape(shape), axis=axis))
 
 
+@located
 def arange(start: Any, /, stop: Any = None, step: Any = 1, *, dtype: Any = None, device: Any = None) -> Tensor:
     """Evenly spaced values from `start` up to, but not including, `stop`."""
     start, stop = (0, start) if stop is None else (start, stop)
     is_simple = dtype is device is None and type(start) is type(stop) is type(step) is int and current() is PLAIN
     if is_simple and 0 < step <= _SHORT and 0 <= start <= stop <= _SHORT:  # bounds vary too much for a plan each
-        return Tensor(context.default_device().from_numpy(np.arange(start, stop, step, np.int64)))
+        return Tensor(context.default_device().from_numpy(np.arange(start, stop, step, dtype=np.int64)))
     start, stop, step = (x.item() if isinstance(x, Tensor) else python_scalar(x) for x in (start, stop, step))
     if not isinstance(step, Poly) and step == 0:
-        raise InvalidArgument("the step must not be 0").at("arange")
+        raise InvalidArgument("the step must not be 0")
     dtype = result_type(start, stop, step) if dtype is None else dtypes.as_dtype(dtype)
     return _made(_arange, device, start, stop, step, dtype)
 
@@ -141,6 +146,7 @@ def _arange(start: Any, stop: Any, step: Any, dtype: DType) -> Tensor:
     return astype(steps if (first, stride) == (0, 1) else steps * stride + first, dtype)
 
 
+@located
 def linspace(
     start: Operand, stop: Operand, /, num: Any, *, dtype: Any = None, device: Any = None, endpoint: bool = True
 ) -> Tensor:
@@ -148,7 +154,9 @@ def linspace(
     ends = [x if isinstance(x, SCALARS) else as_tensor(x) for x in (start, stop)]
     common = inexact(result_type(*ends))
     first, last = (asarray(x, dtype=dtypes.promote(common, dtypes.float64), device=device) for x in ends)
-    return _linspace(first, last, *as_shape([num]), common if dtype is None else dtypes.as_dtype(dtype), bool(endpoint))
+    return _linspace(
+        first, last, as_shape([num])[0], common if dtype is None else dtypes.as_dtype(dtype), bool(endpoint)
+    )
 
 
 @composite(2)
@@ -162,6 +170,7 @@ def _linspace(first: Tensor, last: Tensor, count: Dim, dtype: DType, endpoint: b
     return astype(floor(points) if dtype.kind in dtypes.INTEGER else points, dtype)
 
 
+@located
 def eye(n_rows: Any, n_cols: Any = None, /, *, k: int = 0, dtype: Any = None, device: Any = None) -> Tensor:
     """Ones on the `k`th diagonal and zeros elsewhere."""
     return _made(_eye, device, (n_rows, n_rows if n_cols is None else n_cols), k, _dtype(dtype))

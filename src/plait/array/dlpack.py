@@ -15,6 +15,7 @@ from plait.base import dtypes
 from plait.base.errors import Error, InvalidArgument
 from plait.core import context
 from plait.core.handler import Device
+from plait.core.state import fetch
 
 _CPU, _CUDA = 1, 2
 _HOST_MEMORY = (_CPU, 3, 11)  # also what CUDA and ROCm have pinned
@@ -69,7 +70,7 @@ def export(x: Tensor, stream: Any, max_version: Any, dl_device: Any, copy: bool 
         return holder.to_dlpack(value, stream=stream, max_version=max_version, copy=copy)
     if target != (_CPU, 0) or value.dtype is dtypes.string:
         raise CannotShare(f"it cannot be exported to the DLPack device {target}").at(f"__dlpack__({value.spec})")
-    array = value.handler.to_numpy(value)
+    array = fetch(value)
     if not array.flags.writeable and getattr(array.base, "ndim", None) == 0 and array is value.payload:
         array = value.payload = array.copy()  # a constant had no memory of its own until now
     is_shareable = array is value.payload and (array.flags.writeable or tuple(max_version or ()) >= _VERSION)

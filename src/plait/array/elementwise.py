@@ -14,6 +14,7 @@ from plait.array.convert import (
     broadcast_shapes,
     converted,
     inexact,
+    located,
     paired,
     result_type,
 )
@@ -204,9 +205,12 @@ logical_and, logical_or = _logical("logical_and", bitwise_and), _logical("logica
 logical_xor = _logical("logical_xor", bitwise_xor)
 
 
+_as_dtype = located(dtypes.as_dtype)
+
+
 def astype(x: Operand, dtype: Any, /, *, copy: bool = True, device: Any = None) -> Tensor:
     """`x` in another dtype. Floats saturate into integers, with NaN as 0; integers wrap."""
-    x, dtype = as_tensor(x), dtypes.as_dtype(dtype)
+    x, dtype = as_tensor(x), dtype if type(dtype) is DType else _as_dtype(dtype)
     if device is not None:
         x = asarray(x, device=device)
     if x.dtype is dtype:

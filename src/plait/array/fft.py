@@ -7,7 +7,7 @@
 from typing import Any
 
 from plait.array.composite import composite
-from plait.array.convert import as_axes, as_axis, as_shape, default_dtype, inexact
+from plait.array.convert import as_axes, as_axis, as_shape, default_dtype, inexact, located
 from plait.array.creation import arange
 from plait.array.elementwise import astype, conj, where
 from plait.array.manipulation import moveaxis
@@ -139,12 +139,14 @@ def _frequencies(cycles: Tensor, n: Dim, d: float, dtype: Any) -> Tensor:
     return astype(astype(cycles, "float64") / n / d, default_dtype("float") if dtype is None else dtype)
 
 
+@located
 def fftfreq(n: int, /, d: float = 1.0, *, dtype: Any = None, device: Any = None) -> Tensor:
     """The frequency of each result of `fft`, for `n` samples that are `d` apart."""
     cycles = arange(_points(n), device=device)
     return _frequencies(where(cycles < (n + 1) // 2, cycles, cycles - n), n, d, dtype)
 
 
+@located
 def rfftfreq(n: int, /, d: float = 1.0, *, dtype: Any = None, device: Any = None) -> Tensor:
     """The frequency of each result of `rfft`."""
     return _frequencies(arange(_points(n) // 2 + 1, device=device), n, d, dtype)

@@ -34,7 +34,7 @@ class BadIndex(InvalidArgument, OutOfRange):
 class _Range(NamedTuple):
     start: Dim
     step: int
-    count: Dim
+    length: Dim
 
 
 class _Selection(NamedTuple):
@@ -138,7 +138,7 @@ def _select(x: Tensor, items: Sequence[Any]) -> _Selection:
         elif item is ... or isinstance(item, tuple):
             sizes = x.shape[len(picks) :][: spare if item is ... else 1]
             ranges = [_Range(0, 1, size) if item is ... else _range(size, *item[1:]) for size in sizes]
-            picks, layout = picks + ranges, [*layout, tuple(each.count for each in ranges)]
+            picks, layout = picks + ranges, [*layout, tuple(each.length for each in ranges)]
         else:
             known = None if isinstance(item, Tensor) else _position(item, x.shape[len(picks)])
             picks.append(known if known is not None else as_index(item if isinstance(item, Tensor) else full((), item)))
@@ -159,7 +159,7 @@ def _select_by_tensors(x: Tensor, picks: list[Any], layout: list[Any]) -> _Selec
     partial = [n for n, pick in enumerate(picks) if not isinstance(pick, _Range) or pick != (0, 1, x.shape[n])]
     first, stop = partial[0], partial[-1] + 1
     before = next(n for n, pick in enumerate(picks) if not isinstance(pick, _Range))
-    counts = [pick.count for pick in picks if isinstance(pick, _Range)]
+    counts = [pick.length for pick in picks if isinstance(pick, _Range)]
     raw_shape = (*counts[:before], *common, *counts[before:])
     shape = raw_shape[first : len(raw_shape) - (x.ndim - stop)]
     trailing = len(shape) - (before - first) - len(common)
@@ -194,7 +194,7 @@ def _host_key(x: Value, key: Any) -> tuple[Any, ...] | None:
         if type(part) is Tensor:
             index = part._value
             spec = index.spec
-            is_few = spec.dtype is dtypes.int64 and index.handler is x.handler and spec.size < _MANY_INDICES  # type: ignore[operator]
+            is_few = spec.dtype is dtypes.int64 and index.handler is x.handler and spec.size < _MANY_INDICES
             if not (is_few or (spec.dtype is dtypes.bool_ and index.handler is x.handler)) or not x.payload.size:
                 return None
             part = np.asarray(index.payload, order="C")  # NumPy follows memory order, and the last write must win

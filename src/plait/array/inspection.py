@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from plait.array.convert import default_dtype
+from plait.array.convert import default_dtype, located
 from plait.array.tensor import Tensor
 from plait.base import dtypes
 from plait.base.dtypes import DType
@@ -48,11 +48,12 @@ def _dtype_of(x: Any) -> DType:
     return dtypes.as_dtype(x.dtype if isinstance(x, Tensor | np.ndarray) else x)
 
 
+@located
 def finfo(type: Any, /) -> FloatLimits:
     """The limits of a float dtype, or of each part of a complex one. A tensor stands for its dtype."""
     dtype = real_dtype(_dtype_of(type))
     if dtype.kind != "float":
-        raise InvalidArgument(f"{dtype} is not a float or complex dtype").at("finfo")
+        raise InvalidArgument(f"{dtype} is not a float or complex dtype")
     if dtype is dtypes.bfloat16:
         from ml_dtypes import finfo as describe
     else:
@@ -61,14 +62,16 @@ def finfo(type: Any, /) -> FloatLimits:
     return FloatLimits(dtype.bits, float(info.eps), float(info.max), float(info.min), float(info.tiny), dtype)
 
 
+@located
 def iinfo(type: Any, /) -> IntegerLimits:
     """The limits of an integer dtype. A tensor stands for its dtype."""
     dtype = _dtype_of(type)
     if dtype.kind not in dtypes.INTEGER:
-        raise InvalidArgument(f"{dtype} is not an integer dtype").at("iinfo")
+        raise InvalidArgument(f"{dtype} is not an integer dtype")
     return IntegerLimits(dtype.bits, *dtype.limits, dtype)
 
 
+@located
 def can_cast(from_: Any, to: Any, /) -> bool:
     """Whether promotion takes one dtype to the other."""
     source, target = _dtype_of(from_), dtypes.as_dtype(to)
@@ -78,6 +81,7 @@ def can_cast(from_: Any, to: Any, /) -> bool:
         return False
 
 
+@located
 def isdtype(dtype: Any, kind: Any) -> bool:
     """Whether a dtype is `kind`: a dtype, a name such as "integral" or "real floating", or any of a tuple of those."""
     if isinstance(kind, tuple):
@@ -85,7 +89,7 @@ def isdtype(dtype: Any, kind: Any) -> bool:
     if not isinstance(kind, str):
         return dtypes.as_dtype(dtype) is dtypes.as_dtype(kind)
     if kind not in _KINDS:
-        raise InvalidArgument(f"the kind must be a dtype or one of {list(_KINDS)}, not {kind!r}").at("isdtype")
+        raise InvalidArgument(f"the kind must be a dtype or one of {list(_KINDS)}, not {kind!r}")
     return dtypes.as_dtype(dtype).kind in _KINDS[kind]
 
 

@@ -13,6 +13,7 @@ from plait.array.convert import (
     as_tensor,
     asarray,
     broadcast_shapes,
+    located,
     result_type,
 )
 from plait.array.tensor import Tensor
@@ -87,6 +88,7 @@ def broadcast_to(x: Tensor, /, shape: Any) -> Tensor:
     return Tensor(views.spread(x._value, as_shape(shape)))
 
 
+@located
 def broadcast_arrays(*arrays: Operand) -> tuple[Tensor, ...]:
     """The tensors, each repeated to the shape that they share."""
     tensors = [as_tensor(x) for x in arrays]
@@ -142,10 +144,11 @@ def diagonal(x: Tensor, /, *, offset: int = 0) -> Tensor:
     return Tensor(views.diagonal(x._value, as_int(offset, "the offset")))
 
 
+@located
 def meshgrid(*arrays: Operand, indexing: str = "xy") -> tuple[Tensor, ...]:
     """A grid for each vector. With "xy" the first two axes are swapped, as for a plot; with "ij" they are not."""
     if indexing not in ("xy", "ij"):
-        raise InvalidArgument(f"indexing must be 'xy' or 'ij', not {indexing!r}").at("meshgrid")
+        raise InvalidArgument(f"indexing must be 'xy' or 'ij', not {indexing!r}")
     axes = list(range(len(arrays)))
     if indexing == "xy":
         axes[:2] = axes[:2][::-1]

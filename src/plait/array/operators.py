@@ -1,7 +1,7 @@
 """The operators and methods of tensors. `Tensor` inherits them as far as type checkers know, and gets them here."""
 
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from plait.base.errors import Error, InvalidArgument
 from plait.base.ownership import ALONE, references
 from plait.core import context, dispatch
 
+Unary = Callable[[Any], Tensor]
 Binary = Callable[[Any, Any], Tensor]
 
 _OPERANDS = (Tensor, np.ndarray, list, tuple, *SCALARS)
@@ -41,31 +42,44 @@ def updated(x: Tensor, op: Binary, other: Any) -> Tensor:
 class Operators:
     __slots__ = ()
 
-    __add__, __radd__, __iadd__ = elementwise.add, _swapped(elementwise.add), _in_place(elementwise.add)
-    __sub__, __rsub__ = elementwise.subtract, _swapped(elementwise.subtract)
-    __mul__, __rmul__ = elementwise.multiply, _swapped(elementwise.multiply)
-    __truediv__, __rtruediv__ = elementwise.divide, _swapped(elementwise.divide)
-    __floordiv__, __rfloordiv__ = elementwise.floor_divide, _swapped(elementwise.floor_divide)
-    __mod__, __rmod__ = elementwise.remainder, _swapped(elementwise.remainder)
-    __pow__, __rpow__ = elementwise.pow, _swapped(elementwise.pow)
-    __matmul__, __rmatmul__ = products.matmul, _swapped(products.matmul)
-    __and__, __rand__ = elementwise.bitwise_and, _swapped(elementwise.bitwise_and)
-    __or__, __ror__ = elementwise.bitwise_or, _swapped(elementwise.bitwise_or)
-    __xor__, __rxor__ = elementwise.bitwise_xor, _swapped(elementwise.bitwise_xor)
-    __lshift__, __rlshift__ = elementwise.bitwise_left_shift, _swapped(elementwise.bitwise_left_shift)
-    __rshift__, __rrshift__ = elementwise.bitwise_right_shift, _swapped(elementwise.bitwise_right_shift)
-    __isub__, __imul__, __itruediv__ = _in_place(__sub__), _in_place(__mul__), _in_place(__truediv__)
-    __ifloordiv__, __imod__, __ipow__ = _in_place(__floordiv__), _in_place(__mod__), _in_place(__pow__)
-    __iand__, __ior__, __ixor__ = _in_place(__and__), _in_place(__or__), _in_place(__xor__)
-    __ilshift__, __irshift__, __imatmul__ = _in_place(__lshift__), _in_place(__rshift__), _in_place(__matmul__)
-    __lt__, __le__ = elementwise.less, elementwise.less_equal
-    __gt__, __ge__ = elementwise.greater, elementwise.greater_equal
+    __add__: ClassVar[Binary] = elementwise.add
+    __radd__, __iadd__ = _swapped(__add__), _in_place(__add__)
+    __sub__: ClassVar[Binary] = elementwise.subtract
+    __rsub__, __isub__ = _swapped(__sub__), _in_place(__sub__)
+    __mul__: ClassVar[Binary] = elementwise.multiply
+    __rmul__, __imul__ = _swapped(__mul__), _in_place(__mul__)
+    __truediv__: ClassVar[Binary] = elementwise.divide
+    __rtruediv__, __itruediv__ = _swapped(__truediv__), _in_place(__truediv__)
+    __floordiv__: ClassVar[Binary] = elementwise.floor_divide
+    __rfloordiv__, __ifloordiv__ = _swapped(__floordiv__), _in_place(__floordiv__)
+    __mod__: ClassVar[Binary] = elementwise.remainder
+    __rmod__, __imod__ = _swapped(__mod__), _in_place(__mod__)
+    __pow__: ClassVar[Binary] = elementwise.pow
+    __rpow__, __ipow__ = _swapped(__pow__), _in_place(__pow__)
+    __matmul__: ClassVar[Binary] = products.matmul
+    __rmatmul__, __imatmul__ = _swapped(__matmul__), _in_place(__matmul__)
+    __lshift__: ClassVar[Binary] = elementwise.bitwise_left_shift
+    __rlshift__, __ilshift__ = _swapped(__lshift__), _in_place(__lshift__)
+    __rshift__: ClassVar[Binary] = elementwise.bitwise_right_shift
+    __rrshift__, __irshift__ = _swapped(__rshift__), _in_place(__rshift__)
+    __xor__: ClassVar[Binary] = elementwise.bitwise_xor
+    __rxor__, __ixor__ = _swapped(__xor__), _in_place(__xor__)
+    __and__: ClassVar[Binary] = elementwise.bitwise_and
+    __rand__, __iand__ = _swapped(__and__), _in_place(__and__)
+    __or__: ClassVar[Binary] = elementwise.bitwise_or
+    __ror__, __ior__ = _swapped(__or__), _in_place(__or__)
+    __lt__: ClassVar[Binary] = elementwise.less
+    __le__: ClassVar[Binary] = elementwise.less_equal
+    __gt__: ClassVar[Binary] = elementwise.greater
+    __ge__: ClassVar[Binary] = elementwise.greater_equal
     __eq__: Any = _comparing(elementwise.equal)
     __ne__: Any = _comparing(elementwise.not_equal)
     __hash__ = object.__hash__
-    __neg__, __pos__ = elementwise.negative, elementwise.positive
-    __abs__, __invert__ = elementwise.abs, elementwise.bitwise_invert
-    __getitem__: Binary = indexing.getitem
+    __neg__: ClassVar[Unary] = elementwise.negative
+    __pos__: ClassVar[Unary] = elementwise.positive
+    __abs__: ClassVar[Unary] = elementwise.abs
+    __invert__: ClassVar[Unary] = elementwise.bitwise_invert
+    __getitem__: ClassVar[Binary] = indexing.getitem
 
     astype: Callable[..., Tensor] = elementwise.astype
     sum: Callable[..., Tensor] = statistics.sum
@@ -97,7 +111,7 @@ class Operators:
         """The same values on another device."""
         return Tensor(moved_to(self._value, context.context().find(device)))
 
-    def _update(self: Any, op: Binary, other: Any) -> Self:
+    def _update(self: Any, op: Binary, other: Any) -> Any:
         self._rebind(updated(self, op, other)._value)
         return self
 

@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 
 from plait.array.composite import composite
-from plait.array.convert import Operand, as_axis, as_shape, as_tensor, host_values
+from plait.array.convert import Operand, as_axis, as_shape, as_tensor, host_values, located
 from plait.array.creation import arange, full, zeros
 from plait.array.elementwise import clip, minimum
 from plait.array.indexing import take
 from plait.array.manipulation import broadcast_to, concat, expand_dims, reshape
 from plait.array.tensor import Tensor
 from plait.base import dims
-from plait.base.dims import Dim, Shape
+from plait.base.dims import Dim
 from plait.base.errors import InvalidArgument
 from plait.primitives import assembly, views
 from plait.primitives.families import replaced
@@ -37,7 +37,7 @@ def pad(x: Operand, pad_width: Any, mode: str = "constant", *, constant_values: 
     return _pad(x, host_values(as_tensor(pad_width), "pad").tolist() if is_data else pad_width, mode, constant_values)
 
 
-def _pairs(widths: Any, ndim: int) -> list[Shape]:
+def _pairs(widths: Any, ndim: int) -> list[tuple[Dim, Dim]]:
     is_nested = isinstance(widths, tuple) and all(isinstance(each, tuple) for each in widths)
     pairs = [as_shape(each) for each in (widths if is_nested else [widths])]
     if len(pairs) not in (1, ndim) or any(len(pair) not in (1, 2) for pair in pairs):
@@ -88,6 +88,7 @@ def _repeated(x: Tensor, axis: int, count: Dim, place: int) -> Tensor:
     return reshape(copies, replaced(x.shape, axis, x.shape[axis] * count))
 
 
+@located
 def repeat(x: Operand, repeats: Any, /, *, axis: int | None = None) -> Tensor:
     """Each slice along an axis, or each element, that many times. Counts that are data cannot be traced."""
     if isinstance(repeats, int | np.integer | dims.Poly):
@@ -96,12 +97,12 @@ def repeat(x: Operand, repeats: Any, /, *, axis: int | None = None) -> Tensor:
     counts = host_values(repeats, "repeat") if isinstance(repeats, Tensor) else np.asarray(repeats)
     length = x.size if axis is None else x.shape[as_axis(axis, x.ndim)]
     if counts.dtype.kind not in "iu" or counts.shape not in ((), (1,), (length,)) or (counts < 0).any():
-        raise InvalidArgument(f"there must be one count, or {length}, and none negative or fractional").at("repeat")
-    return take(x, np.arange(length).repeat(counts.astype(np.int64)), axis=axis)
+        raise InvalidArgument(f"there must be one count, or {length}, and none negative or fractional")
+    return take(x, as_tensor(np.arange(length).repeat(counts.astype(np.int64))), axis=axis)
 
 
 @composite()
-def _repeat(x: Tensor, count: Dim, axis: int | None) -> Tensor:
+def _repeat(x: Tensor, count: Any, axis: int | None) -> Tensor:
     x = reshape(x, -1) if axis is None else x
     axis = as_axis(axis or 0, x.ndim)
     return _repeated(x, axis, as_shape(count)[0], axis + 1)

@@ -13,7 +13,18 @@ from plait.array import elementwise, statistics
 from plait.array.checks import check
 from plait.array.composite import composite
 from plait.array.containers import Container
-from plait.array.convert import Operand, as_axis, as_int, as_shape, as_tensor, default_dtype, scalar_tensor
+from plait.array.convert import (
+    Operand,
+    as_axis,
+    as_int,
+    as_shape,
+    as_tensor,
+    default_dtype,
+    located,
+    paired,
+    result_type,
+    scalar_tensor,
+)
 from plait.array.creation import full, positions
 from plait.array.elementwise import astype
 from plait.array.indexing import take
@@ -23,7 +34,7 @@ from plait.array.variable import Variable
 from plait.base import dims, dtypes
 from plait.base.dims import Shape
 from plait.base.dtypes import DType, uint64
-from plait.base.errors import InvalidArgument
+from plait.base.errors import FailedPrecondition, InvalidArgument
 from plait.core import scope
 from plait.core.spec import Spec
 from plait.core.state import Cell
@@ -81,6 +92,15 @@ def _normal(state: Tensor, shape: Shape, dtype: DType) -> tuple[Tensor, Tensor]:
     return astype(elementwise.sqrt(-2 * elementwise.log(level)) * elementwise.cos(angle), dtype), state
 
 
+@composite(3)
+def _between(fraction: Tensor, low: Tensor, high: Tensor) -> Tensor:
+    """What rounds up to `high` goes to `low`, which makes up for nothing rounding up to that."""
+    dtype = result_type(fraction, low, high)
+    start, stop = astype(low, dtype.widened), astype(high, dtype.widened)
+    result = astype(fraction * (stop - start) + start, dtype)
+    return elementwise.where(result == high, low, result)
+
+
 def _multiply_high(a: Tensor, b: Tensor) -> Tensor:
     low = (1 << 32) - 1
     middle = (a >> 32) * (b & low) + ((a & low) * (b & low) >> 32)
@@ -97,10 +117,10 @@ def _integers(state: Tensor, low: Tensor, largest: Tensor, shape: Shape, dtype: 
     return astype(elementwise.where(count == 0, first, _multiply_high(first, count) + carry) + low, dtype), state
 
 
-def _float_dtype(dtype: Any, name: str) -> DType:
+def _float_dtype(dtype: Any) -> DType:
     result = default_dtype("float") if dtype is None else dtypes.as_dtype(dtype)
     if result.kind != "float":
-        raise InvalidArgument(f"the dtype must be a float, not {result}").at(name)
+        raise InvalidArgument(f"the dtype must be a float, not {result}")
     return result
 
 
@@ -141,37 +161,46 @@ class Generator(Container):
             self.state._cell.write(state._value)
         return result
 
+    @located
     def uniform(self, shape: Any = (), low: Operand = 0, high: Operand = 1, *, dtype: Any = None) -> Tensor:
-        """Floats spread evenly over [0, 1), then moved to lie between `low` and `high`."""
-        result = self._draw(_uniform, as_shape(shape), _float_dtype(dtype, "uniform"))
-        return result if _is(low, 0) and _is(high, 1) else result * (high - low) + low
+        """Floats spread evenly over [low, high)."""
+        result = self._draw(_uniform, as_shape(shape), _float_dtype(dtype))
+        return (
+            result
+            if _is(low, 0) and _is(high, 1)
+            else _between(result, paired(result, low)[1], paired(result, high)[1])
+        )
 
+    @located
     def normal(self, shape: Any = (), mean: Operand = 0, std: Operand = 1, *, dtype: Any = None) -> Tensor:
         """Normally distributed floats."""
-        result = self._draw(_normal, as_shape(shape), _float_dtype(dtype, "normal"))
+        result = self._draw(_normal, as_shape(shape), _float_dtype(dtype))
         return result if _is(mean, 0) and _is(std, 1) else result * std + mean
 
+    @located
     def integers(self, low: Any, high: Any, shape: Any = (), *, dtype: Any = dtypes.int64) -> Tensor:
         """Integers spread evenly over [low, high)."""
         dtype = dtypes.as_dtype(dtype)
         low, high = (n if isinstance(n, dims.Poly) else as_int(n, "a bound") for n in (low, high))
         if dtype.kind not in dtypes.INTEGER:
-            raise InvalidArgument(f"the dtype must be an integer, not {dtype}").at("integers")
+            raise InvalidArgument(f"the dtype must be an integer, not {dtype}")
         if isinstance(low, int) and isinstance(high, int):
             if not dtype.limits[0] <= low < high <= dtype.limits[1] + 1:
-                raise InvalidArgument(f"[{low}, {high}) is empty, or does not fit in {dtype}").at("integers")
+                raise InvalidArgument(f"[{low}, {high}) is empty, or does not fit in {dtype}")
             bounds = [scalar_tensor(n & _MASK, uint64) for n in (low, high - low - 1)]
         else:
             check(full((), high) > low, "the range of random integers is empty")
             bounds = [astype(full((), n), uint64) for n in (low, high - low - 1)]
         return self._draw(_integers, *bounds, as_shape(shape), dtype)
 
+    @located
     def categorical(self, logits: Operand, axis: int = -1) -> Tensor:
         """An index along `axis`, drawn with the probabilities `softmax(logits)`."""
         scores = statistics.in_full_precision(as_tensor(logits))[0]
         level = elementwise.maximum(self.uniform(scores.shape, dtype=scores.dtype), 1e-30)
         return statistics.argmax(scores - elementwise.log(-elementwise.log(level)), axis)
 
+    @located
     def permutation(self, x: Operand, axis: int = 0) -> Tensor:
         """`arange(x)` for a number, else the slices of `x` along an axis, in an order of which all are as likely."""
         from plait.array.sorting import argsort
@@ -188,6 +217,9 @@ def _is(operand: Operand, number: int) -> bool:
 
 def _start(seed: int | None) -> int:
     """Nearby seeds must not give nearby states, whose streams would overlap."""
+    if seed is None and scope.current().trace is not None:
+        reason = "every call of a traced function would get the same entropy; give a seed, or do this outside it"
+        raise FailedPrecondition(reason).at("Generator")
     return secrets.randbits(64) if seed is None else _mix((as_int(seed, "a seed") + _GAMMA) & _MASK)
 
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from plait.array.composite import composite
-from plait.array.convert import Operand, as_tensor, asarray, host_values, operands, result_type
+from plait.array.convert import Operand, as_tensor, asarray, host_values, located, paired, result_type
 from plait.array.elementwise import astype
 from plait.array.indexing import take
 from plait.array.manipulation import reshape
@@ -75,9 +75,11 @@ def unique_values(x: Operand, /) -> Tensor:
     return _unique(as_tensor(x), "unique_values")[0]
 
 
+@located
 def isin(x1: Operand, x2: Operand, /, *, invert: bool = False) -> Tensor:
     """Whether each element of `x1` equals some element of `x2`, or none if `invert`."""
-    return _isin(*operands(x1, x2), invert)
+    items, table = paired(x1, x2)
+    return _isin(items, table, invert)
 
 
 @composite(2)
@@ -87,12 +89,14 @@ def _isin(items: Tensor, table: Tensor, invert: bool) -> Tensor:
     return ~found if invert else found
 
 
+@located
 def searchsorted(x1: Operand, x2: Operand, /, *, side: str = "left", sorter: Operand = None) -> Tensor:
     """Where each of `x2` would go in the sorted vector `x1`: before its equals, or after if `side` is "right".
 
     If `x1` is not sorted, `sorter` is its `argsort`.
     """
-    return _searchsorted(*operands(x1, x2), side, None if sorter is None else as_tensor(sorter))
+    table, items = paired(x1, x2)
+    return _searchsorted(table, items, side, None if sorter is None else as_tensor(sorter))
 
 
 @composite(2)

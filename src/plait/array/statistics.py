@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from plait.array.composite import composite
-from plait.array.convert import Operand, as_axes, as_axis, as_int, as_tensor, inexact, operands
+from plait.array.convert import Operand, as_axes, as_axis, as_int, as_tensor, inexact, located, operands
 from plait.array.creation import full, full_like, positions
 from plait.array.elementwise import astype, conj, exp, isfinite, isnan, log, on_parts, real, sqrt, where
 from plait.array.manipulation import broadcast_to, concat, reshape
@@ -182,6 +182,7 @@ def cumulative_prod(
     return _running(reductions.cumulative_prod, 1, x, axis, dtype, include_initial)
 
 
+@located
 def diff(x: Operand, /, *, axis: int = -1, n: int = 1, prepend: Operand = None, append: Operand = None) -> Tensor:
     """Each element less the one before it along an axis, `n` times over, once the ends have been extended."""
     if prepend is None and append is None:

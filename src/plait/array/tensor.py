@@ -14,6 +14,7 @@ from plait.base.dtypes import DType
 from plait.base.errors import Error, InvalidArgument
 from plait.core import context, scope
 from plait.core.handler import Device
+from plait.core.state import fetch
 from plait.core.value import Value
 
 if TYPE_CHECKING:
@@ -94,8 +95,7 @@ class Tensor(Operators):
 
     def numpy(self) -> np.ndarray:
         """The contents as a read-only NumPy array."""
-        value = self._value
-        array = value.handler.to_numpy(value).view()
+        array = fetch(self._value).view()
         array.flags.writeable = False
         return array
 
@@ -105,7 +105,7 @@ class Tensor(Operators):
     def item(self) -> Any:
         """The one element, as a Python scalar."""
         value = self._value
-        array = value.handler.to_numpy(value)
+        array = fetch(value)
         if array.size != 1:
             raise InvalidArgument("only a tensor of one element is a number or a truth value").at(f"item({value.spec})")
         return array.item()

@@ -40,7 +40,7 @@ def _keeping_zeros(kernel: np.ufunc) -> Callable[[np.ndarray, np.ndarray], np.nd
 
 # A tangent times, or over, a slope; but zero stays zero where the slope is infinite or NaN. These cannot be a
 # `where`, whose own derivative at a zero tangent would be lost from second derivatives.
-scale = elementwise(
+scale: Elementwise = elementwise(
     "scale",
     INEXACT,
     _keeping_zeros(np.multiply),
@@ -48,7 +48,7 @@ scale = elementwise(
     [lambda t, slope, y: slope, lambda t, slope, y: t],
     cost=2,
 )
-unscale = elementwise(
+unscale: Elementwise = elementwise(
     "unscale",
     INEXACT,
     _keeping_zeros(np.divide),
@@ -71,7 +71,7 @@ def _sign(x: Expr) -> Expr:
 
 
 absolute = elementwise("abs", REAL, np.abs, _magnitude, [lambda x, y: sign(x)])
-sign = elementwise("sign", REAL, np.sign, _sign, cost=3)
+sign: Elementwise = elementwise("sign", REAL, np.sign, _sign, cost=3)
 copysign = elementwise(
     "copysign", FLOAT, np.copysign, lambda a, b: a.apply("copysign", b), [lambda a, b, y: sign(a) * sign(y), None]
 )

@@ -9,6 +9,7 @@ from plait.base import dims, dtypes, expr
 from plait.base.dims import Dim, Shape
 from plait.base.errors import InvalidArgument
 from plait.base.loops import Loops, Source, Write, loop_over
+from plait.core.op import Op
 from plait.core.spec import Spec
 from plait.core.value import Value, full
 from plait.primitives import views
@@ -48,7 +49,7 @@ def _concat_loops(*parts: Source, axis: int) -> Loops:
     return Loops(parts[0].dtype, [_write_at(x, replaced((0,) * rank, axis, start), (1,) * rank) for x, start in pairs])
 
 
-concat = linear(
+concat: Op = linear(
     "concat",
     lambda cotangent, *parts, axis: [
         views.sliced(cotangent, axis, start, part.shape[axis])
@@ -95,7 +96,7 @@ def _place_loops(x: Source, part: Source, starts: Shape, steps: tuple[int, ...])
 
 
 # A tensor with a strided region replaced. Padding is placing into a constant.
-place = linear(
+place: Op = linear(
     "place",
     lambda cotangent, x, part, **region: [
         place(cotangent, full(part.spec, 0), **region),
@@ -139,7 +140,7 @@ def _fold_loops(x: Source, axis: int, windows: views.Windows, shape: Shape) -> L
 
 
 # The transpose of `window`: it adds each window back where it came from, in a tensor of that `shape`.
-fold = linear(
+fold: Op = linear(
     "fold",
     lambda cotangent, x, axis, windows, shape: [views.window(cotangent, axis=axis, windows=windows)],
     infer=_infer_fold,

@@ -35,7 +35,7 @@ def _infer_full(fill: complex | Poly | bytes, shape: Shape, dtype: DType) -> Spe
 def _fill_element(index: Shape, fill: float | Poly, shape: Shape, dtype: DType) -> Expr:
     if isinstance(fill, Poly):
         return cast_expr(expr.index(fill), dtype)
-    return expr.constant(scalar_array(fill, dtype)[()], dtype)
+    return expr.constant(scalar_array(fill, dtype).item(), dtype)
 
 
 full = register(

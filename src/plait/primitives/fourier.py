@@ -1,6 +1,9 @@
 """Discrete Fourier transforms along the last axis, as library calls. `norm` has NumPy's meaning."""
 
+from typing import Any
+
 import numpy as np
+from numpy.fft import _pocketfft_umath as pocketfft  # type: ignore[attr-defined]
 
 from plait.base import dims, dtypes
 from plait.base.dims import Dim
@@ -16,6 +19,27 @@ from plait.primitives.logic import where
 
 OPPOSITE = {"backward": "forward", "ortho": "ortho", "forward": "backward"}
 """The `norm` that gives the inverse transform the same scale."""
+
+
+def _transform(ufunc: np.ufunc, x: np.ndarray, count: int, dtype: Any, length: int, norm: str) -> np.ndarray:
+    """`count` results for each row. NumPy's wrappers pass an int for no scaling, which picks a slow float64 loop."""
+    factor = {"backward": 1, "ortho": length**-0.5, "forward": 1 / length}[norm]
+    return ufunc(x, x.real.dtype.type(factor), out=np.empty((*x.shape[:-1], count), dtype))
+
+
+def _fft(x: np.ndarray, inverse: bool, norm: str) -> np.ndarray:
+    ufunc, norm = (pocketfft.ifft, OPPOSITE[norm]) if inverse else (pocketfft.fft, norm)
+    return _transform(ufunc, x, x.shape[-1], x.dtype, x.shape[-1], norm)
+
+
+def _rfft(x: np.ndarray, norm: str) -> np.ndarray:
+    length = x.shape[-1]
+    ufunc = pocketfft.rfft_n_odd if length % 2 else pocketfft.rfft_n_even
+    return _transform(ufunc, x, length // 2 + 1, f"c{2 * x.itemsize}", length, norm)
+
+
+def _irfft(x: np.ndarray, length: int, norm: str) -> np.ndarray:
+    return _transform(pocketfft.irfft, x, length, x.real.dtype, length, OPPOSITE[norm])
 
 
 def _require(x: Spec, kind: dtypes.Kind, norm: str) -> None:
@@ -35,7 +59,7 @@ fft: Op = linear(
     "fft",
     lambda cotangent, x, **attrs: [fft(cotangent, **attrs)],  # its matrix is symmetric
     infer=_infer_fft,
-    kernel=lambda x, inverse, norm: (np.fft.ifft if inverse else np.fft.fft)(x, norm=norm),
+    kernel=_fft,
     batch=lambda inputs, batched, size, **attrs: fft(*inputs, **attrs),
 )
 
@@ -55,7 +79,7 @@ rfft: Op = linear(
     "rfft",
     _transpose_rfft,
     infer=_infer_rfft,
-    kernel=lambda x, norm: np.fft.rfft(x, norm=norm),
+    kernel=_rfft,
     batch=lambda inputs, batched, size, norm: rfft(*inputs, norm=norm),
 )
 
@@ -77,6 +101,6 @@ irfft: Op = linear(
     "irfft",
     _transpose_irfft,
     infer=_infer_irfft,
-    kernel=lambda x, length, norm: np.fft.irfft(x, length, norm=norm),
+    kernel=_irfft,
     batch=lambda inputs, batched, size, **attrs: irfft(*inputs, **attrs),
 )

@@ -14,6 +14,7 @@ from plait.base.dims import Dim, Shape
 from plait.base.errors import InvalidArgument, OutOfRange
 from plait.base.expr import Expr
 from plait.base.loops import Check, Loops, Source, Write, loop_over
+from plait.core.op import Op
 from plait.core.spec import Spec
 from plait.core.value import Value, full
 from plait.primitives import views
@@ -100,7 +101,7 @@ def _batch_gather(inputs: Sequence[Value], batched: Sequence[bool], size: Dim, a
     return views.moved(gather(x, *indices, axis=axis), axis, 0)
 
 
-gather = linear(
+gather: Op = linear(
     "gather",
     lambda cotangent, x, *indices, axis: [scatter(full(x.spec, 0), cotangent, *indices, axis=axis, mode="add")],
     operands=1,
@@ -177,7 +178,7 @@ def _batch_scatter(inputs: Sequence[Value], batched: Sequence[bool], size: Dim, 
     return views.moved(scatter(x, views.moved(updates, 0, axis), *indices, axis=axis, mode=mode), axis, 0)
 
 
-scatter = linear(
+scatter: Op = linear(
     "scatter",
     _transpose_scatter,
     operands=2,

@@ -1,11 +1,13 @@
 """Comparisons, bit operations and choice."""
 
+import operator
+
 import numpy as np
 
 from plait.base import dtypes
 from plait.base.dtypes import ANY, BITWISE, INTEGER, ORDERED, DType
 from plait.base.expr import Expr, select
-from plait.primitives.families import Pull, elementwise
+from plait.primitives.families import Elementwise, Pull, elementwise
 
 
 def _to_bool(dtype: DType) -> DType:
@@ -18,7 +20,7 @@ less = elementwise("less", ORDERED, np.less, Expr.__lt__, result=_to_bool)
 less_equal = elementwise("less_equal", ORDERED, np.less_equal, Expr.__le__, result=_to_bool)
 
 bitwise_and = elementwise("bitwise_and", BITWISE, np.bitwise_and, Expr.__and__)
-bitwise_or = elementwise("bitwise_or", BITWISE, np.bitwise_or, Expr.__or__)
+bitwise_or = elementwise("bitwise_or", BITWISE, np.bitwise_or, operator.or_)
 bitwise_xor = elementwise("bitwise_xor", BITWISE, np.bitwise_xor, Expr.__xor__)
 bitwise_invert = elementwise("bitwise_invert", BITWISE, np.invert, Expr.__invert__)
 
@@ -39,7 +41,7 @@ def _shift_right(x: Expr, shift: Expr) -> Expr:
 bitwise_left_shift = elementwise("bitwise_left_shift", INTEGER, np.left_shift, _shift_left)
 bitwise_right_shift = elementwise("bitwise_right_shift", INTEGER, np.right_shift, _shift_right)
 
-where = elementwise(
+where: Elementwise = elementwise(
     "where",
     ANY,
     np.where,

@@ -83,7 +83,7 @@ def _weighted_rules(weights: Callable[[Value, Value, Axes], Value]) -> dict[str,
     return {"jvp": jvp, "vjp": vjp}
 
 
-reduce_sum = linear(
+reduce_sum: Op = linear(
     "reduce_sum",
     lambda cotangent, x, axes: [_unreduce(cotangent, x.shape, axes)],
     batch=lambda inputs, batched, size, axes: reduce_sum(inputs[0], axes=_shifted(axes)),
@@ -208,7 +208,7 @@ def _running_rules(ufunc: np.ufunc, combine: Combine) -> dict[str, Any]:
     return {"infer": infer, "kernel": kernel, "loops": loops, "work": lambda x, axis: 8 * x.size}
 
 
-cumulative_sum = linear(
+cumulative_sum: Op = linear(
     "cumulative_sum",
     lambda cotangent, x, axis: [views.flipped(cumulative_sum(views.flipped(cotangent, axis), axis=axis), axis)],
     batch=lambda inputs, batched, size, axis: cumulative_sum(inputs[0], axis=axis + 1),

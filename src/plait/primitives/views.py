@@ -10,6 +10,7 @@ from plait.base.dims import Dim, Shape
 from plait.base.errors import InvalidArgument
 from plait.base.expr import Expr
 from plait.base.loops import Source
+from plait.core.op import Op
 from plait.core.spec import Spec
 from plait.core.value import PRIMITIVES, Value, full
 from plait.primitives.families import linear, replaced, require_axes
@@ -130,7 +131,7 @@ def _infer_slice(x: Spec, starts: Shape, steps: tuple[int, ...], shape: Shape) -
     return x.with_shape(shape)
 
 
-slice_ = linear(
+slice_: Op = linear(
     "slice",
     lambda cotangent, x, starts, steps, shape: [
         PRIMITIVES["place"](full(x.spec, 0), cotangent, starts=starts, steps=steps)
@@ -180,7 +181,7 @@ def window_index(index: Shape, axis: int, windows: Windows) -> Shape:
 
 
 # Sliding windows over the axes from `axis` on: those axes count the windows, and as many after them run within each.
-window = linear(
+window: Op = linear(
     "window",
     lambda cotangent, x, axis, windows: [PRIMITIVES["fold"](cotangent, axis=axis, windows=windows, shape=x.shape)],
     infer=_infer_window,
