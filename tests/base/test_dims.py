@@ -120,6 +120,15 @@ def test_a_named_size_compares_with_a_tensor():
     assert [x.tolist() for x in g(pt.asarray([1, 2]))] == [[False, True], [True, False], [False, True]]
 
 
+def test_the_work_of_the_algebra_can_be_limited():
+    sums = [Symbol(f"a{n}").dim + Symbol(f"b{n}").dim for n in range(40)]
+    with dims.limited(10_000):
+        assert len(dims.terms(dims.product(sums[:4]))) == 16
+        with pytest.raises(pt.errors.ResourceExhausted):
+            dims.product(sums)
+    assert len(dims.terms(dims.product(sums[:11]))) == 2048
+
+
 def test_equal_forms_are_one_key():
     n, m = N.dim, M.dim
     assert {(n + m) * (n - m): "found"}[n * n - m * m] == "found"

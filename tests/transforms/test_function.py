@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 import gc
 import operator
 import random
@@ -93,6 +94,8 @@ def test_equal_arguments_of_other_types_are_traced_apart():
     g = pt.function(lambda x, k: x * k)
     results = [g(A([1]), k) for k in (1, 1.0, True, 0.0, -0.0, 1)]
     assert [repr(x.item()) for x in results] == ["1", "1.0", "1", "0.0", "-0.0", "1"]
+    g = pt.function(lambda table: [x * k for k, x in table.items()])
+    assert [g({k: A(2)})[0].dtype for k in (1, 1.0)] == [pt.int64, pt.float32]
 
 
 def test_a_repeated_retrace_warns_once():
@@ -231,12 +234,16 @@ class Batch:
     x: object
     scale: int = 1
 
+    @functools.cached_property
+    def scaled(self):
+        return self.x * self.scale
+
 
 Pair = namedtuple("Pair", "first second")
 
 
 def test_trees():
-    g = pt.function(lambda t, *, extra: {"z": Pair(t["b"].x * t["b"].scale, None), "a": [Batch(t["a"][0] - extra)]})
+    g = pt.function(lambda t, *, extra: {"z": Pair(t["b"].scaled, None), "a": [Batch(t["a"][0] - extra)]})
     for scale, tree in [(2, lambda b: {"b": b, "a": (A(5),)}), (3, lambda b: {"a": [np.array(5)], "b": b})]:
         result = g(tree(Batch(A(2), scale)), extra=A(1))
         assert list(result) == ["z", "a"] and type(result["z"]) is Pair and result["z"].second is None

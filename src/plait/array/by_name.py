@@ -24,7 +24,7 @@ def execute(
     name = op if isinstance(op, str) else op.name
     if any(operand is None for operand in inputs):
         raise InvalidArgument("an input is None").at(name)
-    public = next((getattr(space, name) for space in (plait, plait.nn) if name in space.__all__), None)
+    public: Any = next((getattr(space, name) for space in (plait, plait.nn) if name in space.__all__), None)
     with nullcontext() if device is None else context.device(device):
         if isinstance(op, str) and _is_op(public):
             operands = [inputs] if name in ("concat", "stack") else inputs

@@ -70,8 +70,8 @@ class _Composite:
                 shortcut = all(value.handler is device for value in values) and results[0].spec.device
                 if shortcut and (direct := shortcut.prepare(graph)):
                     specs = [value.spec for value in results]
-                    found = (_packing(direct, device, specs, pack), device, None) if pack else (direct, device, *specs)
-                    self.short_cuts.put(key, _ShortCut(*found))
+                    direct = _packing(direct, device, specs, pack) if pack else direct
+                    self.short_cuts.put(key, _ShortCut(direct, device, None if pack else specs[0]))
             return Tensor(results[0]) if pack is None else pack([Tensor(value) for value in results])
         except Error as error:
             raise self.blame(error, values) from None

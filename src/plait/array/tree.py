@@ -4,6 +4,7 @@ import builtins
 import dataclasses
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from functools import cached_property
 from typing import Any
 
 import optree
@@ -20,7 +21,7 @@ _NAMESPACE = "plait"
 _ordered = optree.dict_insertion_ordered(True, namespace=_NAMESPACE)
 _ordered.__enter__()  # for good, and for our namespace alone
 _seen: set[type] = set()
-optree.register_pytree_node(Parameters, lambda items: (items, None), lambda _, items: list(items), namespace=_NAMESPACE)  # type: ignore[arg-type]
+optree.register_pytree_node(Parameters, lambda items: (items, None), lambda _, items: list(items), namespace=_NAMESPACE)
 
 
 def flatten(tree: Any, is_leaf: Callable[[Any], bool] | None = None) -> tuple[list[Any], Structure]:
@@ -100,6 +101,8 @@ def _register(cls: type) -> bool:
         if isinstance(node, Container):
             names = tuple(name for name, child in attributes.items() if _holds_tensors(child))
         else:
+            for name in [name for name in attributes if isinstance(getattr(cls, name, None), cached_property)]:
+                del attributes[name]  # it follows from the others
             names = tuple({field.name: None for field in dataclasses.fields(node)} | attributes)
         return [getattr(node, name) for name in names], _Fixed(names, attributes | dict.fromkeys(names)), names
 
@@ -112,6 +115,6 @@ def _register(cls: type) -> bool:
     is_node = issubclass(cls, Container) or dataclasses.is_dataclass(cls)
     if is_node:
         with suppress(ValueError):  # another thread, or the user, was first
-            optree.register_pytree_node(cls, split, join, namespace=_NAMESPACE)  # type: ignore[arg-type]
+            optree.register_pytree_node(cls, split, join, namespace=_NAMESPACE)
     _seen.add(cls)
     return is_node

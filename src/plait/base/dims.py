@@ -9,16 +9,36 @@ from __future__ import annotations
 import math
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, TypeAlias
 
-from plait.base.errors import FailedPrecondition, is_ours
+from plait.base.errors import FailedPrecondition, ResourceExhausted, is_ours
 from plait.base.interned import Interned
 
 _NOTHING: frozenset[Any] = frozenset()
+_steps_left: ContextVar[list[int] | None] = ContextVar("plait_algebra_steps", default=None)
 
 
 class Undecidable(FailedPrecondition):
     """The answer depends on the value of a symbol."""
+
+
+@contextmanager
+def limited(steps: int) -> Iterator[None]:
+    """Raise `ResourceExhausted` if the algebra in the block takes more steps, as sizes from outside could make it."""
+    token = _steps_left.set([steps])
+    try:
+        yield
+    finally:
+        _steps_left.reset(token)
+
+
+def _spend(steps: int) -> None:
+    if left := _steps_left.get():
+        left[0] -= steps
+        if left[0] < 0:
+            raise ResourceExhausted("its symbolic sizes are too complicated")
 
 
 class Atom(Interned):
@@ -49,7 +69,7 @@ class Symbol(Atom):
 
     __slots__ = ("likely",)
 
-    def _build(self, name: str, likely: int = 256) -> None:  # type: ignore[override]
+    def _build(self, name: str, likely: int = 256) -> None:
         self.text, self.likely, self.unknowns, self.varies = name, likely, frozenset({self}), False
 
 
@@ -58,7 +78,7 @@ class Var(Atom):
 
     __slots__ = ("extent",)
 
-    def _build(self, name: str, extent: Dim) -> None:  # type: ignore[override]
+    def _build(self, name: str, extent: Dim) -> None:
         self.text, self.extent, self.unknowns, self.varies = name, extent, frozenset({self}), True
 
     def greatest(self) -> Dim:
@@ -71,8 +91,9 @@ class Pair(Atom):
     __slots__ = ("left", "right")
     FORMAT = ""
 
-    def _build(self, left: Dim, right: Dim) -> None:  # type: ignore[override]
+    def _build(self, left: Dim, right: Dim) -> None:
         self.left, self.right, self.text = left, right, self.FORMAT.format(left, right)
+        _spend(len(self.text) // 16)
         self.unknowns = unknowns(left) | unknowns(right)
         self.varies = any(atom.varies for side in (left, right) for atom in atoms(side))
 
@@ -146,6 +167,7 @@ class Poly:
             return NotImplemented
         if other == 1:
             return self
+        _spend(len(self.terms) * len(terms(other)))
         result: dict[Monomial, int] = {}
         for left, a in self.terms.items():
             for right, b in terms(other).items():
@@ -214,6 +236,7 @@ def sorted_terms(dim: Dim) -> list[tuple[Monomial, int]]:
 
 
 def from_terms(parts: Mapping[Monomial, int]) -> Dim:
+    _spend(1 + sum(map(len, parts)))
     kept = {term: factor for term, factor in parts.items() if factor}
     return Poly(kept) if any(kept) else kept.get((), 0)
 
@@ -227,7 +250,7 @@ def total(dims: Iterable[Dim]) -> Dim:
 
 
 def product(dims: Iterable[Dim]) -> Dim:
-    return math.prod(dims)  # type: ignore[arg-type]
+    return math.prod(dims)
 
 
 def atoms(dim: Dim) -> Iterator[Atom]:

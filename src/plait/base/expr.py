@@ -41,7 +41,7 @@ class Expr(Interned):
 
     __slots__ = ("args", "attr", "dtype", "op", "unknowns")
 
-    def _build(self, op: str, args: tuple["Expr", ...], dtype: DType, attr: Any) -> None:  # type: ignore[override]
+    def _build(self, op: str, args: tuple["Expr", ...], dtype: DType, attr: Any) -> None:
         self.op, self.args, self.dtype, self.attr = op, args, dtype, attr
         self.unknowns: frozenset[Atom] = dims.unknowns(self.position).union(*[arg.unknowns for arg in args])
 
@@ -110,7 +110,7 @@ class Lookup(Atom):
 
     __slots__ = ("expr", "extent")
 
-    def _build(self, expr: Expr, extent: Dim) -> None:  # type: ignore[override]
+    def _build(self, expr: Expr, extent: Dim) -> None:
         self.expr, self.extent, self.varies = expr, extent, True
         self.text, self.unknowns = f"@{expr.describe(lambda _: '..')}", expr.unknowns | dims.unknowns(extent)
 

@@ -1,13 +1,12 @@
 """Objects of which there is one for each value, so that comparing and hashing them costs nothing."""
 
 import threading
-from collections.abc import Hashable
 from typing import Any, Self
 from weakref import WeakValueDictionary
 
 from plait.base.forking import hold_during_fork
 
-_instances: WeakValueDictionary[Hashable, Any] = WeakValueDictionary()
+_instances: WeakValueDictionary[tuple[Any, ...], Any] = WeakValueDictionary()
 _lock = threading.RLock()
 hold_during_fork(lambda: _lock)
 

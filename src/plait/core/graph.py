@@ -220,7 +220,7 @@ def substitute_attr(attr: Any, sizes: Bindings) -> Any:
 def attr_key(attr: Any) -> Hashable:
     """A key under which 0.0 and -0.0 differ, as do 1 and True, and NaN equals itself."""
     if isinstance(attr, float | complex):
-        return type(attr), struct.pack("dd", attr.real, attr.imag)
+        return isinstance(attr, complex), struct.pack("dd", attr.real, attr.imag)
     if isinstance(attr, tuple | list):
         return tuple(map(attr_key, attr))
     return (bool, attr) if isinstance(attr, bool) else attr

@@ -50,7 +50,8 @@ class Transform(Handler):
     def require_open(self) -> None:
         if not self.is_open:
             raise FailedPrecondition(
-                f"a tensor made inside {self.name} was used after it ended; return it, or assign it to a pt.Variable"
+                f"a tensor made inside {self.name} was used after it ended; "
+                "return it, or assign it to a pt.Variable that was made outside"
             )
 
 

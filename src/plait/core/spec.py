@@ -25,7 +25,7 @@ class Spec(Interned):
     def __new__(cls, shape: Iterable[Dim | str], dtype: Any, device: "Device | None" = None) -> "Spec":
         return super().__new__(cls, tuple(map(_as_dim, shape)), as_dtype(dtype), device)
 
-    def _build(self, shape: Shape, dtype: DType, device: "Device | None") -> None:  # type: ignore[override]
+    def _build(self, shape: Shape, dtype: DType, device: "Device | None") -> None:
         if len(shape) > MAX_RANK:
             raise InvalidArgument(f"a tensor may have at most {MAX_RANK} axes, not {len(shape)}")
         if any(isinstance(size, int) and size < 0 for size in shape):

@@ -69,7 +69,7 @@ class Frame:
         self.written: dict[Cell, Value] = {}
         self.rebound: dict[int, tuple[Any, Value]] = {}
         """By id, each tensor that was given a new value in place, with the value that it had before."""
-        self.fetched: set[Value] | None = self.parent and self.parent.fetched
+        self.fetched: set[Value] | None = self.parent.fetched if self.parent else None
         """Under `pt.function`, the values whose contents Python has seen, on which the trace may therefore depend."""
 
     def read(self, cell: Cell) -> Value:

@@ -33,7 +33,7 @@ def code_key(nest: Nest) -> Hashable:
     )
     choices = tuple(value for name, value in vars(nest).items() if name not in ("stage", "parts", "cycles", "rows"))
     shape = stage.offset, stage.axes, stage.over, stage.combine, stage.update, stage.out.dtype
-    return type(nest), choices, shape, parts
+    return type(nest).__name__, choices, shape, parts
 
 
 def emit(module: Module, name: str, nest: Nest, depth: int) -> None:
@@ -285,7 +285,7 @@ class _LoopWriter:
                 halves = [f.shuffle(kind, result, "poison", range(n, n + width)) for n in (0, width)]
             else:
                 halves = [f.op(f"extractelement {kind} {result}, i64 {n}") for n in (0, 1)]
-            result = self._combine(*halves, width)
+            result = self._combine(halves[0], halves[1], width)
             if width in totals:
                 result = self._combine(result, totals[width].get(), width)
         return result

@@ -124,7 +124,7 @@ class Emitter:
         if op == "index":
             return self._indices(node.position) if lanes > 1 else str(self.index(node.position))
         if op == "load":
-            return self.load(*node.attr, lanes)
+            return self.load(node.attr[0], node.position, lanes)
         if op == "rarely":
             return self._rarely(node, lanes)
         args = [self.value(arg, lanes) for arg in node.args]

@@ -18,7 +18,7 @@ from plait.compiler.cpu.emit_program import POLL
 from plait.compiler.cpu.pipeline import Compiled
 from plait.compiler.cpu.pool import Pool
 from plait.compiler.program import LibraryCall, Raise
-from plait.core.graph import Graph, bind_symbols, substitute_attr
+from plait.core.graph import Graph, substitute_attr
 from plait.core.handler import Device, Executable
 from plait.core.spec import Spec
 from plait.devices.cpu import buffers
@@ -70,7 +70,7 @@ class Native(Executable):
             else:
                 copy = array.copy()
                 inputs[n] = copy if self.takes_payloads else self.device.from_numpy(copy)
-        array = arrays = None  # a reference from here would keep every input from being overwritten
+        array, arrays = None, []  # a reference from here would keep every input from being overwritten
         key = tuple(strides)
         variant = self.variants.get(key) or self.variants.put(key, self._caller(self.compile(key)))
         if not key:
@@ -93,9 +93,7 @@ class Native(Executable):
             source.add(*[f"a{n} = v{n}.payload" for n in range(len(arrays))])
         wanted = [value.spec for value in self.computed] + [Spec((arena_bytes,), np.uint8)] * (arena_bytes != 0)
         if program.symbols:
-            source.names["layout"] = partial(
-                _layout, Cache(256), [v.spec for v in graph.inputs], program.symbols, wanted
-            )
+            source.names["layout"] = partial(_layout, Cache(256), graph, program.symbols, wanted)
             source.add(f"sizes, wanted = layout({', '.join(f'{a}.shape' for a in arrays)})")
         results = [f"r{n}" for n in range(len(wanted))]
         for n, spec in enumerate(wanted):
@@ -134,12 +132,13 @@ class Native(Executable):
 
 
 def _layout(
-    known: Cache[Any, Any], inputs: list[Spec], symbols: Sequence[Symbol], wanted: list[Spec], *shapes: tuple[int, ...]
+    known: Cache[Any, Any], graph: Graph, symbols: Sequence[Symbol], wanted: list[Spec], *shapes: tuple[int, ...]
 ) -> tuple[np.ndarray, list[tuple[Any, ...]]]:
     """For inputs of these shapes: the symbols' sizes, and what to allocate."""
     if found := known.get(shapes):
         return found
-    sizes = bind_symbols(inputs, [spec.with_shape(shape) for spec, shape in zip(inputs, shapes, strict=True)])
+    sizes = graph.bind([value.spec.with_shape(shape) for value, shape in zip(graph.inputs, shapes, strict=True)])
+    graph.require_sizes(sizes)
     specs = substitute_attr(tuple(wanted), sizes)
     requests = [(spec.shape, spec.dtype.dtype, spec.size * spec.dtype.itemsize) for spec in specs]
     return known.put(shapes, (np.array([sizes[symbol] for symbol in symbols], np.int64), requests))
@@ -172,4 +171,4 @@ def _serve(steps: list[Raise | LibraryCall], symbols: Sequence[Symbol], request:
 
 def _view(address: int, spec: Spec) -> np.ndarray:
     memory = (ctypes.c_char * int(spec.size * spec.dtype.itemsize)).from_address(address)
-    return np.frombuffer(memory, spec.dtype.dtype).reshape(spec.shape)  # type: ignore[arg-type]
+    return np.frombuffer(memoryview(memory), spec.dtype.dtype).reshape(spec.shape)

@@ -27,7 +27,8 @@ class Interface:
     ) -> None:
         if isinstance(fn, Graph):
             signature = [value.spec.on(None) for value in fn.inputs] if signature is None else signature
-            fn, output_names = Replay(fn), (fn.output_names or None) if output_names is None else output_names
+            output_names = (fn.output_names or None) if output_names is None else output_names
+            fn = Replay(fn)
         if not callable(fn):
             raise InvalidArgument(f"it takes a function or a graph, not {type(fn).__name__}")
         for items, kind, what in ((signature, Spec, "signature"), (output_names, str, "output_names")):
@@ -37,17 +38,21 @@ class Interface:
         self.signature, self.output_names = tuple(signature or ()), output_names and tuple(output_names)
         if self.output_names:
             require_names(self.output_names, len(self.output_names))
-        try:
-            parameters = inspect.signature(fn).parameters.values()
-        except (TypeError, ValueError):
-            parameters = inspect.Signature().parameters.values()
-        is_graph = isinstance(fn, Replay)
-        self.positional = fn.names if is_graph else [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]  # type: ignore[attr-defined]
-        self.places = {name: n for n, name in enumerate(self.positional if is_graph else [p.name for p in parameters])}
+        self.positional, every = (fn.names, fn.names) if isinstance(fn, Replay) else _parameters(fn)
+        self.places = {name: place for place, name in enumerate(every)}
 
     def in_order(self, kwargs: dict[str, Any]) -> dict[str, Any]:
         """In the order of the parameters, which is that of the signature."""
         return kwargs and dict(sorted(kwargs.items(), key=lambda item: self.places.get(item[0], len(self.places))))
+
+
+def _parameters(fn: Callable[..., Any]) -> tuple[list[str], list[str]]:
+    """The names of those that can be given by position, and of all."""
+    try:
+        parameters = inspect.signature(fn).parameters
+    except (TypeError, ValueError):
+        return [], []
+    return [name for name, p in parameters.items() if p.kind <= p.POSITIONAL_OR_KEYWORD], list(parameters)
 
 
 class Arguments:
@@ -73,13 +78,14 @@ class Arguments:
             raise InvalidArgument(f"the signature has {len(signature)} tensors, but the call has fewer")
         keys = [self.specs.get(position) or snapshot_key(leaf) for position, leaf in enumerate(self.leaves)]
         active = scope.current()
-        self.key: Hashable = (self.structure, *keys, active.device, active.context)
+        text = self.is_flat or repr(self.structure)  # to a structure, the dict keys 1 and 1.0 are equal
+        self.key: Hashable = ((self.structure, text), *keys, active.device, active.context)
 
     def require_signature(self) -> None:
         names, specs = self.names(), [self.leaves[n]._value.spec for n in self.specs]
         match_signature(self.interface.name, [names[n] for n in self.specs], list(self.specs.values()), specs)
 
-    def as_tensors(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    def as_tensors(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """The call itself, unless it has arrays or scalars to convert."""
         self.require_signature()
         given = tree.flatten((args, kwargs := self.interface.in_order(kwargs)), tree.is_container)[0]

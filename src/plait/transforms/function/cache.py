@@ -44,7 +44,7 @@ class _Traces(Cache[int, _Entry]):
     def __init__(self, owner: "Function") -> None:
         super().__init__(MAX_TRACES)
         self.owner = weakref.ref(owner)
-        self.general = functools.partial(Function._find_and_call, weakref.proxy(owner))
+        self.general = functools.partial(Function._find_and_call, weakref.proxy(owner))  # type: ignore[arg-type]
         self.by_key: dict[Hashable, list[_Entry]] = {}
         self.numbers = itertools.count(1)
 
