@@ -7,12 +7,13 @@ from typing import Any, Self
 
 import numpy as np
 
+from plait.array import tree
 from plait.array.convert import asarray
 from plait.array.tensor import Tensor
 from plait.array.variable import Variable
 from plait.base.dtypes import DType
 from plait.base.errors import Error, FailedPrecondition, InvalidArgument
-from plait.core import context, state
+from plait.core import context, scope, state
 from plait.core.graph import Graph, require_names
 from plait.core.handler import Device
 from plait.core.spec import Spec
@@ -41,6 +42,32 @@ class Model(Module):
         # The code reads the variables that it was made with. A copy of the model has others by the same names.
         self._names = _Shared({variable._cell: name for name, variable in reversed(self.variables.items())})
         self._device: Device | None = None
+
+    @classmethod
+    def of_program(
+        cls, program: Program, inputs: Sequence[str], outputs: Sequence[str], variables: Mapping[str, Variable]
+    ) -> Self:
+        """The model that runs a finished graph, whose first inputs and outputs have these names."""
+        specs = {name: value.spec.on(None) for name, value in zip(inputs, program.graph.inputs, strict=False)}
+
+        def run(**tensors: Tensor) -> dict[str, Tensor]:
+            results, updates = program.run([x._value for x in tensors.values()], Cell.read)
+            state.write_all(updates)
+            return dict(zip(outputs, map(Tensor, results), strict=True))
+
+        model = cls(run, specs, outputs, variables)
+        model._code.adopt(program)
+        return model
+
+    def with_inputs(self, inputs: Mapping[str, Spec | DType]) -> Self:
+        """The model, sharing its variables, with narrower specs for some inputs."""
+        wanted = self._code.inputs | dict(inputs)
+        if len(wanted) != len(self._code.inputs):
+            raise InvalidArgument(f"the model's inputs are {list(self._code.inputs)}, not {list(inputs)}")
+        self._code.match([spec if isinstance(spec, Spec) else Spec((), spec) for spec in wanted.values()])
+        narrow = copy.copy(self)
+        narrow._code = Code(self._code.fn, wanted, self._code.outputs)
+        return narrow
 
     @property
     def inputs(self) -> dict[str, Spec | DType]:
@@ -82,6 +109,8 @@ class Model(Module):
         return moved
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
+        if scope.current().trace is not None:
+            tree.leaves(self)  # so that a compiled caller watches for a variable that is replaced by another
         with context.device(self._device) if self._device else nullcontext():
             try:
                 inputs = self._values(args, kwargs)

@@ -2,9 +2,12 @@
 
 import importlib
 import os
+from collections.abc import Callable
 from typing import Any
 
-from plait.base.errors import FailedPrecondition, InvalidArgument
+from plait.base.errors import Error, FailedPrecondition, InvalidArgument, Unimplemented
+from plait.core import scope
+from plait.formats.capture import as_model
 from plait.formats.model import Model
 from plait.formats.storage import Location
 
@@ -12,14 +15,49 @@ _BY_SUFFIX = {".onnx": "onnx", ".pb": "tensorflow", ".pbtxt": "tensorflow"}
 
 
 def load(path: Location, **options: Any) -> Model:
-    """The model in a file of Plait's, an ONNX file, a SavedModel folder or a frozen GraphDef (`.pb`, `.pbtxt`)."""
-    return _module(format_of(path)).load(path, **options)
+    """The model in a file of Plait's, an ONNX file, a SavedModel folder or a frozen GraphDef (`.pb`, `.pbtxt`).
+
+    The `options` are those of TensorFlow's formats.
+    """
+    with _Call("load", path):
+        if (name := format_of(path)) != "tensorflow" and options:
+            raise InvalidArgument(f"this format takes no options, such as {next(iter(options))}")
+        return _module(name).load(path, **options)
+
+
+def save(path: Location, fn: Callable[..., Any], /, *examples: Any) -> None:
+    """Write a function, module or model with its variables: in Plait's format, or as ONNX if the name says so.
+
+    It is traced for arguments like the `examples`, in which a `pt.Spec` may stand for a tensor. A model, or a function
+    with a signature, needs none. An interrupted save keeps the old file.
+    """
+    with _Call("save", path):
+        if (name := format_of(path)) == "tensorflow":
+            raise Unimplemented("Plait writes no folder, .pb or .pbtxt; give a name that ends in .plait or .onnx")
+        _module(name).save(path, as_model(fn, examples))
 
 
 def format_of(path: Location) -> str:
+    """The name of the module that reads such a path."""
     if not isinstance(path, str | os.PathLike):
-        raise InvalidArgument(f"{repr(path)[:100]} is neither a path nor a URL")
-    return "tensorflow" if os.path.isdir(path) else _BY_SUFFIX.get(os.path.splitext(path)[1].lower(), "saved")
+        raise InvalidArgument("that is neither a path nor a URL")
+    is_folder = os.path.isdir(os.path.expanduser(path))
+    return "tensorflow" if is_folder else _BY_SUFFIX.get(os.path.splitext(path)[1].lower(), "saved")
+
+
+class _Call:
+    """Makes errors name the user's line and the file, unless they point into the function that is being saved."""
+
+    def __init__(self, name: str, path: Location) -> None:
+        self.text = f"{name}({path!s:.500})"
+
+    def __enter__(self) -> None:
+        if scope.current().trace is not None:
+            raise FailedPrecondition("a compiled call cannot use files; do this outside pt.function").at(self.text)
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, Error) and error.reason is None:
+            error.at(self.text)
 
 
 def _module(name: str) -> Any:

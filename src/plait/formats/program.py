@@ -2,12 +2,14 @@
 
 import threading
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 from plait.array.convert import as_tensor
 from plait.array.tensor import Tensor
 from plait.base.cache import Cache
+from plait.base.dims import Bindings
 from plait.base.dtypes import DType
 from plait.base.errors import Error, FailedPrecondition, InvalidArgument
 from plait.core import dispatch, scope
@@ -62,6 +64,10 @@ class Code:
         self._general: Program | Error | None = None
         self._by_specs: Cache[tuple[Spec, ...], Program | Code] = Cache(MAX_TRACES)
 
+    def adopt(self, program: Program) -> None:
+        """Take what a trace for all sizes would give."""
+        self._general = program
+
     def general(self) -> Program | Error:
         """The program for all sizes, or why there is none."""
         if self._general is None:
@@ -82,15 +88,20 @@ class Code:
         """What runs a call with such inputs."""
         return self._by_specs.get(specs) or self._choose(specs)
 
-    def _choose(self, specs: tuple[Spec, ...]) -> "Program | Code":
+    def match(self, specs: Sequence[Spec]) -> Bindings:
+        """The size of each symbol, if the inputs fit."""
         patterns = [
             wanted if isinstance(wanted, Spec) else given.with_dtype(wanted)
             for wanted, given in zip(self.inputs.values(), specs, strict=True)
         ]
-        sizes = match_signature("the model", [f"the input {name!r}" for name in self.inputs], patterns, specs)
+        return match_signature("the model", [f"the input {name!r}" for name in self.inputs], patterns, specs)
+
+    def _choose(self, specs: tuple[Spec, ...]) -> "Program | Code":
+        sizes = self.match(specs)
         if isinstance(general := self.general(), Program):
-            general.graph.require_sizes(sizes)
-            return self._by_specs.put(specs, general)
+            with suppress(InvalidArgument):  # it may have assumed more of the sizes than the code needs
+                general.graph.require_sizes(sizes)
+                return self._by_specs.put(specs, general)
         with self._lock:
             try:
                 return self._by_specs.get(specs) or self._by_specs.put(specs, self.trace(specs))
