@@ -364,15 +364,14 @@ def test_a_name_rebound_in_a_traced_body_cannot_be_lost():
         pt.function(fn)(X)
 
 
-def test_a_variable_made_in_a_traced_body_is_not_taken_for_an_outer_one():
+@both
+def test_a_variable_made_in_a_body_is_new_at_each_trip(wrap):
     def step(carry, _):
-        fresh = pt.Variable(0)
+        fresh = pt.Variable(np.zeros(()))
         fresh.assign_add(1)
         return carry, fresh
 
-    assert pt.scan(step, 0, length=2)[1].tolist() == [1, 1]
-    with pytest.raises(pt.errors.FailedPrecondition, match="must be made outside"):
-        pt.function(lambda: pt.scan(step, 0, length=2))()
+    assert wrap(lambda: pt.scan(step, 0, length=2))()[1].tolist() == [1, 1]
 
 
 def test_work_that_no_trip_changes_is_done_once():
@@ -397,6 +396,22 @@ def test_writing_one_element_of_a_carry_takes_no_second_copy():
     compiled = pt.function(fill)
     assert compiled(pt.zeros(1000)).tolist() == list(range(1000))
     assert any(buffer.overwrites for kernel in compiled.lower(pt.zeros(1000)).kernels for buffer in kernel.writes)
+
+
+@pytest.mark.parametrize("nesting", [[grad], [grad, pt.function], [pt.function, grad]])
+def test_results_that_get_no_cotangent_are_not_differentiated(nesting):
+    def unused(y):
+        return y @ pt.full((3, 3), np.inf, dtype=y.dtype) + pt.callback(np.sin, y, y)
+
+    def fn(x, w):
+        y, _ = pt.scan(lambda y, _: (y * 2, unused(y)), x, length=2)
+        y, _ = pt.cond(y[0] > 0, lambda: (y * 2, unused(y)), lambda: (y, y))
+        y, _ = pt.while_loop(lambda s: s[0][0] < 9, lambda s: (s[0] * 2, unused(s[0])), (y, y))
+        return y, unused(y)
+
+    for transform in nesting[::-1]:
+        fn = grad(lambda x, w, fn=fn: fn(x, w)[0]) if transform is grad else transform(fn)
+    assert_close(fn(X, W), (32 * pt.cos(32 * X), W * 0))
 
 
 def deep(depth, x):

@@ -68,7 +68,7 @@ class _Nans(Observer):
         return _searched(lambda search: search.execute(device, op, inputs, attrs), "")
 
     def call(self, device: Device, graph: Graph, inputs: Sequence[Value]) -> Values:
-        if not is_seen(graph):  # so it may run twice, the first time at full speed
+        if not is_seen(graph.nodes):  # so it may run twice, the first time at full speed
             results = self.below(device).call(graph, inputs)
             if not any(map(_has_nan, results)):
                 return results

@@ -16,13 +16,14 @@ from plait.core import dispatch, scope
 from plait.core.graph import Graph
 from plait.core.handler import Attrs, Transform, Values
 from plait.core.op import Op
+from plait.core.spec import Spec
 from plait.core.state import Cell, Frame
 from plait.core.trace import Trace
 from plait.core.value import Value
 from plait.primitives import views
 from plait.primitives.families import batch_all
 from plait.transforms.rules import Flags, chosen, derived
-from plait.transforms.staging import newest_order, pass_on
+from plait.transforms.staging import pass_on
 
 
 class Batch(Transform):
@@ -93,7 +94,8 @@ class _Lanes(Frame):
 
     def __init__(self, batch: Batch) -> None:
         super().__init__()
-        self.batch, self._newest = batch, newest_order()
+        self.batch = batch
+        self._newest = Cell(Value(Spec((), bool), batch)).order  # variables made from now on come after it
         self._after_split: dict[Cell, Value] = {}
 
     def read(self, cell: Cell) -> Value:

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias, TypeVar
 from plait.base import dtypes
 from plait.base.cache import Cache
 from plait.core import scope
-from plait.core.graph import Graph
+from plait.core.graph import Graph, Node
 from plait.core.op import Op
 from plait.core.value import Value, full
 
@@ -84,6 +84,9 @@ def parts(items: Sequence[T], *counts: int) -> list[Sequence[T]]:
     return [*result, items]
 
 
-def is_seen(graph: Graph) -> bool:
-    """Whether running it once too often would show, as a print does."""
-    return any((node.op.has_effect and not node.op.checks) or any(map(is_seen, node.subgraphs)) for node in graph.nodes)
+def is_seen(nodes: Iterable[Node]) -> bool:
+    """Whether running them once too often would show, as a print does."""
+    return any(
+        (node.op.has_effect and not node.op.checks) or any(is_seen(graph.nodes) for graph in node.subgraphs)
+        for node in nodes
+    )

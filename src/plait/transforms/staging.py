@@ -4,8 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from plait.core import scope
-from plait.core.handler import Handler, Transform
-from plait.core.spec import Spec
+from plait.core.handler import Transform
 from plait.core.state import Cell, Frame, write_all
 from plait.core.trace import Trace
 from plait.core.value import Value
@@ -36,11 +35,6 @@ class Staging(Frame):
         self.written = {cell: value for cell, value in self.written.items() if not self._is_local(cell)}
         for cell in self.written:  # so that its memory can be reused, and a branch can leave it as it is
             self.read_outside(cell)
-
-
-def newest_order() -> int:
-    """The `order` of every variable made from now on is greater."""
-    return Cell(Value(Spec((), bool), Handler())).order
 
 
 def pass_on(frame: Frame, unwrap: Callable[[Value], Value]) -> None:

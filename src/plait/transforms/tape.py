@@ -6,14 +6,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from plait.base import dtypes
+from plait.base.cache import Cache
 from plait.base.errors import Unimplemented, user_line
 from plait.core import dispatch, scope
-from plait.core.graph import Graph
+from plait.core.graph import Graph, Node
 from plait.core.handler import Attrs, Transform, Values
 from plait.core.op import Op
 from plait.core.trace import Trace
-from plait.core.value import Value, full
-from plait.transforms.rules import Flags, HigherOrder, Pull, Tangents, chosen, derived, filled, placed, present
+from plait.core.value import Value
+from plait.transforms.rules import Flags, HigherOrder, Pull, Tangents, chosen, derived, is_seen, placed, present
 
 _BACKWARD = " (backward)"
 
@@ -93,22 +94,15 @@ class Tape(Transform):
         if not self.is_open:
             return dispatch.call(graph, inner)
         wanted = tuple([value.handler is self for value in inputs])
-        forward, backward, kept, reached, used = derived(graph, split, wanted)
-        if not any(used):
+        parts = derived(graph, Split, wanted)
+        if not any(parts.reached):
             return dispatch.call(graph, inner)
-        results = dispatch.call(forward, inner)
+        results = dispatch.call(parts.forward, inner)
         known = (*inner, *results)
-        saved, outputs = [known[position] for position in kept], results[: len(reached)]
-        watched = chosen(outputs, reached)
-        specs = [value.spec for value in watched]
-
-        def pull(cotangents: Tangents) -> Tangents:
-            given = [full(spec, 0) if ct is None else ct for ct, spec in zip(cotangents, specs, strict=True)]
-            found = placed(dispatch.call(backward, saved + given), wanted)
-            return [ct if flag else None for ct, flag in zip(found, used, strict=True)]
-
-        recorded = iter(self.record(inputs, watched, pull))
-        return tuple([next(recorded) if flag else value for value, flag in zip(outputs, reached, strict=True)])
+        saved = [known[position] for position in parts.kept]
+        outputs = results[: len(parts.reached)]
+        recorded = self.record(inputs, outputs, lambda cotangents: parts.pull(saved, cotangents))
+        return tuple([a if flag else b for a, b, flag in zip(recorded, outputs, parts.reached, strict=True)])
 
     def to_numpy(self, value: Value) -> np.ndarray:
         return value.payload.handler.to_numpy(value.payload)
@@ -143,53 +137,90 @@ class Tape(Transform):
         return [totals.get(self._number(value)) for value in inputs]
 
 
-class Split(NamedTuple):
-    forward: Graph
-    """The graph, with more outputs at the end."""
-    backward: Graph
-    """From the `kept` values and the cotangents of the `reached` outputs, to those of the wanted inputs."""
-    kept: list[int]
-    """Positions among the inputs and then the outputs of `forward`."""
-    reached: Flags
-    """Which of the graph's outputs depend on the wanted inputs."""
-    used: Flags
-    """The inputs whose cotangents may be other than zero."""
+class _Joint:
+    """One trace of a graph under a tape, and then of the way back from some of its outputs."""
+
+    def __init__(self, graph: Graph, wanted: Flags, arriving: Flags | None) -> None:
+        tracer = Trace(records_lines=False)
+        self.inputs = [tracer.placeholder(value.spec) for value in graph.inputs]
+        self.is_stuck = False
+        with tracer.active():
+            tape = Tape()
+            watched = [tape.watch(value) if flag else value for value, flag in zip(self.inputs, wanted, strict=True)]
+            results = graph.replay(watched)
+            self.outputs, self.forward = [tracer.own(tape.unwrap(value)) for value in results], list(tracer.nodes)
+            self.arriving = arriving or tuple(value.handler is tape for value in results)
+            self.cotangents = [tracer.placeholder(value.spec) for value in chosen(results, self.arriving)]
+            try:
+                found = tape.pull_back(tape.close(), chosen(results, self.arriving), self.cotangents, watched)
+            except Unimplemented:
+                if arriving:
+                    raise
+                found, self.is_stuck = [None] * len(watched), True  # no cotangent may ever come that way
+            self.used = present(found)
+            self.graph = tracer.finish(self.inputs, [value for value in found if value is not None])[0]
+        self.values = [*self.inputs, *[value for node in self.forward for value in node.outputs]]
+
+    def way_back(self, at_hand: set[Value]) -> tuple[list[Node], set[Value]]:
+        """The nodes that give the cotangents from the values at hand, and all that they use."""
+        needed, nodes = set(self.graph.outputs), []
+        for number, node in reversed(list(enumerate(self.graph.nodes))):
+            if (number >= len(self.forward) and node.has_effect) or not (needed & set(node.outputs)) <= at_hand:
+                nodes.append(node)
+                needed.update(node.inputs)
+        return nodes[::-1], needed
 
 
-def split(graph: Graph, wanted: Flags, varying: int | None = None) -> Split:
-    """Only results that fill a buffer anyway are saved. Views and elementwise work are done again.
+class Split:
+    """A graph as a `forward` graph with more outputs at the end, and backward graphs that take the `kept` values.
 
-    In a loop's body, so is all that depends on none of the first `varying` inputs, which would be saved at each trip.
+    Only results that fill a buffer anyway are saved. Views and elementwise work are done again. In a loop's body, so
+    is all that depends on none of the first `varying` inputs, which would be saved at each trip.
     """
-    tracer = Trace(records_lines=False)
-    inputs = [tracer.placeholder(value.spec) for value in graph.inputs]
-    with tracer.active():
-        tape = Tape()
-        watched = [tape.watch(value) if flag else value for value, flag in zip(inputs, wanted, strict=True)]
-        results = graph.replay(watched)
-        outputs, forward_nodes = [tracer.own(tape.unwrap(value)) for value in results], list(tracer.nodes)
-        reached = tuple(value.handler is tape for value in results)
-        cotangents = [tracer.placeholder(value.spec) for value in chosen(results, reached)]
-        found = tape.pull_back(tape.close(), chosen(results, reached), cotangents, watched)
-        joint, _ = tracer.finish(inputs, filled(found, inputs, wanted))
-    changing = set(inputs[:varying])
-    stored: list[Value] = []
-    for node in forward_nodes:
-        if varying is None or not changing.isdisjoint(node.inputs) or (node.has_effect and not node.op.checks):
-            changing.update(node.outputs)
-            stored += () if node.op.element else node.outputs
-    at_hand, needed, backward_nodes = {*inputs, *stored, *changing.intersection(outputs)}, set(joint.outputs), []
-    for number, node in reversed(list(enumerate(joint.nodes))):
-        if (number >= len(forward_nodes) and node.has_effect) or not (needed & set(node.outputs)) <= at_hand:
-            backward_nodes.append(node)
-            needed.update(node.inputs)
-    if varying is None:  # called by itself, the backward graph reads its symbols off its inputs
-        needed.update(value for value in inputs if not value.spec.is_static)
-    outputs += [value for value in stored if value in needed and value not in outputs]
-    kept: dict[Value, int] = {}
-    for position, value in enumerate(inputs + outputs):
-        if value in needed and value in at_hand:
-            kept.setdefault(value, position)
-    backward = Graph((*kept, *cotangents), tuple(backward_nodes[::-1]), joint.outputs, f"backward({graph.name})")
-    forward = Graph(tuple(inputs), tuple(forward_nodes), tuple(outputs), graph.name)
-    return Split(forward, backward, list(kept.values()), reached, present(found))
+
+    def __init__(self, graph: Graph, wanted: Flags, varying: int | None = None) -> None:
+        joint = _Joint(graph, wanted, None)
+        inputs, outputs, changing = joint.inputs, joint.outputs, set(joint.inputs[:varying])
+        stored: list[Value] = []
+        for node in joint.forward:
+            if varying is None or not changing.isdisjoint(node.inputs) or is_seen([node]):
+                changing.update(node.outputs)
+                stored += () if node.op.element else node.outputs
+        at_hand = {*inputs, *stored, *changing.intersection(outputs)}
+        needed = at_hand if joint.is_stuck else at_hand & joint.way_back(at_hand)[1]
+        if varying is None:  # called by itself, a backward graph reads its symbols off its inputs
+            needed.update(value for value in inputs if not value.spec.is_static)
+        outputs = [*outputs, *[value for value in stored if value in needed and value not in outputs]]
+        places = {value: n for n, value in reversed(list(enumerate(inputs + outputs))) if value in needed}
+        self.forward = Graph(tuple(inputs), tuple(joint.forward), tuple(outputs), graph.name)
+        self.kept = list(places.values())
+        """Positions among the inputs and then the outputs of `forward`."""
+        self.reached = joint.arriving if joint.is_stuck or any(joint.used) else (False,) * len(graph.outputs)
+        """Which of the graph's outputs depend on the wanted inputs."""
+        numbers = {value: n for n, value in enumerate(joint.values)}
+        # A copy of the graph, which holds this object and must not be kept alive by it.
+        self._graph, self._wanted, self._numbers = graph.replace(), wanted, [numbers[value] for value in places]
+        self._backward: Cache[Flags, tuple[Graph, Flags]] = Cache(64)
+        if not joint.is_stuck:
+            self._backward.put(joint.arriving, self._cut(joint))
+
+    def _cut(self, joint: _Joint) -> tuple[Graph, Flags]:
+        saved = [joint.values[number] for number in self._numbers]
+        nodes, name = joint.way_back(set(saved))[0], f"backward({self._graph.name})"
+        return Graph((*saved, *joint.cotangents), tuple(nodes), joint.graph.outputs, name), joint.used
+
+    def backward(self, arriving: Flags) -> tuple[Graph, Flags]:
+        """For cotangents of these outputs alone: the graph, and the inputs whose cotangents it gives.
+
+        Zeros would not do for the others, since a product makes NaN of a zero and an infinity.
+        """
+        arriving = tuple([a and b for a, b in zip(arriving, self.reached, strict=True)])
+        if (found := self._backward.get(arriving)) is None:
+            with scope.changed(device=None):
+                found = self._backward.put(arriving, self._cut(_Joint(self._graph, self._wanted, arriving)))
+        return found
+
+    def pull(self, saved: Sequence[Value], cotangents: Tangents) -> Tangents:
+        graph, used = self.backward(present(cotangents))
+        given = [ct for ct, flag in zip(cotangents, self.reached, strict=True) if flag and ct is not None]
+        return placed(dispatch.call(graph, [*saved, *given]), used)

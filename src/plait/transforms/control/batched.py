@@ -63,7 +63,7 @@ def cond(inputs: Sequence[Value], flags: Flags, size: Dim, branches: tuple[Graph
     if not flags[0]:
         reached = either(*[_reach(graph, size, flags[1:]) for graph in branches])
         return build.branch(flag, *[partial(call, graph, operands, flags[1:], size, reached) for graph in branches])
-    if size == 0 or any(map(is_seen, branches)):
+    if size == 0 or any(is_seen(graph.nodes) for graph in branches):
         return lane_by_lane(partial(PRIMITIVES["cond"], branches=branches), inputs, flags, size)
 
     def arm(graph: Graph, active: Value) -> Values:
@@ -82,7 +82,7 @@ def while_loop(inputs: Sequence[Value], given: Flags, size: Dim, body: Graph) ->
     if not carried[0]:
         initial = _widened(initial, given[:count], carried, size)
         return build.repeat_while(lambda *carries: call(body, [*carries, *constants], flags, size, carried), initial)
-    if size == 0 or is_seen(body):
+    if size == 0 or is_seen(body.nodes):
         return lane_by_lane(partial(PRIMITIVES["while_loop"], body=body), inputs, given, size)
 
     def step(_: Value, *carries: Value) -> list[Value]:

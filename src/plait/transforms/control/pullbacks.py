@@ -9,7 +9,6 @@ from plait.base import dtypes
 from plait.base.dims import Dim
 from plait.core import dispatch
 from plait.core.graph import Graph
-from plait.core.handler import Values
 from plait.core.spec import Spec
 from plait.core.value import Value, full
 from plait.primitives import views
@@ -21,8 +20,8 @@ from plait.primitives.logic import where
 from plait.primitives.reductions import reduce_sum
 from plait.transforms.control import build
 from plait.transforms.control.carries import settle
-from plait.transforms.rules import Flags, Pull, Tangents, chosen, derived, filled, parts, placed
-from plait.transforms.tape import split
+from plait.transforms.rules import Flags, Pull, Tangents, chosen, derived, either, filled, parts, placed, present
+from plait.transforms.tape import Split
 
 Recorded = tuple[Sequence[Value], Pull]
 
@@ -32,7 +31,7 @@ _LEVELS = 32  # of checkpoints, which serve up to 2**32 trips
 def cond(inputs: Sequence[Value], wanted: Flags, branches: tuple[Graph, Graph]) -> Recorded:
     """Each branch gives what both must save, with blanks for the other's share."""
     flag, *operands = inputs
-    count, splits = len(branches[0].outputs), [derived(graph, split, wanted[1:]) for graph in branches]
+    count, splits = len(branches[0].outputs), [derived(graph, Split, wanted[1:]) for graph in branches]
     extras = [[value.spec for value in each.forward.outputs[count:]] for each in splits]
 
     def forward(taken: int) -> list[Value]:
@@ -42,11 +41,26 @@ def cond(inputs: Sequence[Value], wanted: Flags, branches: tuple[Graph, Graph]) 
 
     results, *saved = parts(build.branch(flag, partial(forward, 0), partial(forward, 1)), count, len(extras[0]))
 
-    def backward(taken: int, cotangents: Tangents) -> Values:
-        each, known = splits[taken], [*operands, *results, *saved[taken]]
-        return dispatch.call(each.backward, [known[n] for n in each.kept] + filled(cotangents, results, each.reached))
+    def pull(cotangents: Tangents) -> Tangents:
+        used = either(*[each.backward(present(cotangents))[1] for each in splits])
 
-    return results, lambda cts: placed(build.branch(flag, partial(backward, 0, cts), partial(backward, 1, cts)), wanted)
+        def backward(taken: int) -> list[Value]:
+            known = [*operands, *results, *saved[taken]]
+            return filled(splits[taken].pull([known[n] for n in splits[taken].kept], cotangents), operands, used)
+
+        return [None, *placed(build.branch(flag, partial(backward, 0), partial(backward, 1)), used)]
+
+    return results, pull
+
+
+def _split_loop(body: Graph, wanted: Flags, carries: int, varying: int | None) -> Split:
+    flags, _ = settle(wanted, carries, lambda each: derived(body, Split, each, varying).reached)
+    return derived(body, Split, flags, varying)
+
+
+def _flows(split: Split, cotangents: Tangents, carries: int) -> Flags:
+    """Which inputs of a loop get a cotangent, from any number of trips."""
+    return settle(present(cotangents), carries, lambda arriving: split.backward(arriving)[1])[1]
 
 
 def _summed(value: Value) -> Value:
@@ -68,9 +82,8 @@ def scan(
     """The scan also stacks what each trip must save, and a scan in the other direction reads that."""
     initial, scanned, constants = parts(inputs, carries, sequences)
     varying, count = carries + sequences, len(body.outputs)
-    flags, _ = settle(wanted, carries, lambda each: derived(body, split, each, varying).reached)
-    forward, backward, kept, reached, _ = derived(body, split, flags, varying)
-    carried, _, shared = parts(flags, carries, sequences)
+    split = _split_loop(body, wanted, carries, varying)
+    forward, kept = split.forward, split.kept
     # Of all that a trip takes and gives, only the carries are not there afterwards without being stacked.
     lost = [n for n in kept if n < carries or 0 <= n - len(inputs) < carries]
 
@@ -82,26 +95,24 @@ def scan(
     results, stacked = parts(build.repeat(step, initial, scanned, length, reverse), len(forward.outputs))
     known = dict(enumerate([*inputs, *results])) | dict(zip(lost, stacked, strict=True))
     changing = [n for n in kept if not varying <= n < len(inputs)]
-    summed = chosen(constants, shared)
 
     def pull(cotangents: Tangents) -> Tangents:
-        arriving = [n for n in range(carries, count) if reached[n] and cotangents[n] is not None]
+        flows = _flows(split, cotangents, carries)
+        carried, _, shared = parts(flows, carries, sequences)
+        summed, arriving = chosen(constants, shared), present(cotangents[carries:])
 
         def step_back(*values: Value) -> list[Value]:
             state, totals, saved, given = parts(values, sum(carried), len(summed), len(changing))
             now = known | dict(zip(changing, saved, strict=True))
-            items = dict(zip(arriving, given, strict=True))
-            cts = [*placed(state, carried), *[items.get(n) for n in range(carries, count)]]
-            found = dispatch.call(backward, [now[n] for n in kept] + filled(cts, body.outputs, reached))
-            state, items_back, terms = parts(found, len(state), sum(flags[carries:varying]))
-            return [*state, *_added(totals, terms), *items_back]
+            found = split.pull([now[n] for n in kept], [*placed(state, carried), *placed(given, arriving)])
+            state, items, terms = parts(filled(found, body.inputs, flows), len(state), sum(flows[carries:varying]))
+            return [*state, *_added(totals, terms), *items]
 
         start = [*filled(cotangents[:carries], initial, carried), *map(_summed, summed)]
-        rows: list[Any] = [*[known[n] for n in changing], *[cotangents[n] for n in arriving]]
-        state, totals, items = parts(
-            build.repeat(step_back, start, rows, length, not reverse), sum(carried), len(summed)
-        )
-        return placed([*state, *items, *_narrowed(totals, summed)], flags)
+        rows = [*[known[n] for n in changing], *[ct for ct in cotangents[carries:] if ct is not None]]
+        back = build.repeat(step_back, start, rows, length, not reverse)
+        state, totals, items = parts(back, sum(carried), len(summed))
+        return placed([*state, *items, *_narrowed(totals, summed)], flows)
 
     return results[:count], pull
 
@@ -141,8 +152,7 @@ def while_loop(inputs: Sequence[Value], wanted: Flags, body: Graph) -> Recorded:
     count = len(body.outputs)
     initial, constants = parts(inputs, count)
     quiet = derived(body, _silenced)
-    flags, _ = settle(wanted, count, lambda each: derived(quiet, split, each).reached)
-    carried, summed = flags[:count], chosen(constants, flags[count:])
+    split = _split_loop(quiet, wanted, count, None)
 
     def counting(*values: Value) -> list[Value]:
         return [*dispatch.call(body, [*values[:-1], *constants]), values[-1] + 1]
@@ -150,16 +160,15 @@ def while_loop(inputs: Sequence[Value], wanted: Flags, body: Graph) -> Recorded:
     zero = full(Spec((), dtypes.int64, initial[0].spec.device), 0)
     *results, trips = build.repeat_while(counting, [*initial, zero])
 
-    def step_back(_: Value, at: Value, left: Value, *values: Value) -> list[Value]:
+    def step_back(flows: Flags, _: Value, at: Value, left: Value, *values: Value) -> list[Value]:
         """With `left` trips to go back through: undo the last if the state before it is at hand, else move on."""
         slots, sums = parts(values, count)
         slot, is_there = _slot(at), at.eq(left - 1)
         given = [*[gather(each, slot, axis=0) for each in slots], *constants]
 
         def undo() -> list[Value]:
-            forward, backward, kept, reached, _ = derived(quiet, split, flags)
-            known, (state, totals) = [*given, *dispatch.call(forward, given)], parts(sums, sum(carried))
-            found = dispatch.call(backward, [known[n] for n in kept] + filled(placed(state, carried), initial, reached))
+            known, (state, totals) = [*given, *dispatch.call(split.forward, given)], parts(sums, sum(flows[:count]))
+            found = filled(split.pull([known[n] for n in split.kept], placed(state, flows[:count])), given, flows)
             return [*given[:count], *found[: len(state)], *_added(totals, found[len(state) :])]
 
         moved = build.branch(is_there, lambda: [*dispatch.call(quiet, given), *sums], undo)
@@ -171,10 +180,11 @@ def while_loop(inputs: Sequence[Value], wanted: Flags, body: Graph) -> Recorded:
     def pull(cotangents: Tangents) -> Tangents:
         check(trips < 1 << _LEVELS, message=f"a gradient can pass through fewer than 2**{_LEVELS} trips of a loop")
         slots = [views.spread(value, (_LEVELS + 1, *value.shape)) for value in initial]
+        flows = _flows(split, cotangents, count)
+        carried, summed = flows[:count], chosen(constants, flows[count:])
         sums = [*filled(cotangents, initial, carried), *map(_summed, summed)]
-        _, state, totals = parts(
-            build.repeat_while(step_back, [trips > 0, zero, trips, *slots, *sums]), 3 + count, sum(carried)
-        )
-        return placed([*state, *_narrowed(totals, summed)], flags)
+        back = build.repeat_while(partial(step_back, flows), [trips > 0, zero, trips, *slots, *sums])
+        _, state, totals = parts(back, 3 + count, sum(carried))
+        return placed([*state, *_narrowed(totals, summed)], flows)
 
     return results, pull

@@ -10,7 +10,7 @@ from plait.base.errors import FailedPrecondition, user_line
 from plait.core.spec import Spec
 from plait.core.state import Cell
 from plait.core.value import Value
-from plait.transforms.staging import Staging, newest_order
+from plait.transforms.staging import Staging
 
 
 class _Handle:
@@ -52,7 +52,6 @@ class Staged:
         """Gives the other tensors from outside that the function changed in place."""
         staging = Staging()
         tracer = staging.trace
-        newest = newest_order()
         inputs = [tracer.placeholder(spec) for spec in [*specs, *[handle.read().spec for handle in handles]]]
         try:
             with staging.active():
@@ -62,15 +61,12 @@ class Staged:
             outputs = [*results, *[handle.read() for handle in handles], *staging.written.values()]
         finally:
             others = _restore(staging, {id(handle.tensor) for handle in handles})
-        if any(cell.order > newest for cell in staging.written):  # eagerly, each run would have a new one
-            reason = "a variable that a traced branch, loop or rule assigns must be made outside it"
-            raise FailedPrecondition(f"{user_line()}: {reason}")
         self.states: list[State] = [*handles, *staging.bound]
         self.changed: list[State] = [*handles, *staging.written]
         self.graph, self.captured = tracer.finish([*inputs, *staging.bound.values()], outputs)
         self.specs = [value.spec for value in results]
-        if any(other() is not None for other in others):
-            gc.collect(1)  # one that the function made for itself may be left in a cycle
+        if handles and any(other() is not None for other in others):
+            gc.collect()  # one that the function made for itself may be left in a cycle
         return [_Handle(tensor) for other in others if (tensor := other()) is not None]
 
     def replay(self, arguments: Sequence[Value], states: Mapping[State, Value]) -> list[Value]:
