@@ -43,6 +43,15 @@ def test_compiled_arithmetic_treats_special_values_as_numpy_does():
         np.testing.assert_allclose(part(quotient), part(wanted), 1e-14, 1e-300)
 
 
+@pytest.mark.parametrize("dtype", [np.complex64, np.complex128])
+def test_eager_and_compiled_arithmetic_give_the_same_bits(dtype):
+    def f(a, b):
+        return pt.stack([a + b, a - b, a * b, a / b, pt.sqrt(a), a * 0.1j])
+
+    a, b = (np.random.default_rng(0).normal(size=(2, 99, 2)) @ [1, 1j]).astype(dtype)
+    assert f(pt.asarray(a), pt.asarray(b)).numpy().tobytes() == pt.function(f)(a, b).numpy().tobytes()
+
+
 @pytest.mark.parametrize(
     "view", [lambda z: z.mT, lambda z: z[::-1, 1::2], pt.imag, lambda z: pt.broadcast_to(z[0], (2, 4))]
 )

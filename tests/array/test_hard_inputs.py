@@ -69,6 +69,10 @@ def test_norms_neither_overflow_nor_vanish(run):
     assert run(pt.grad(pt.linalg.vector_norm))(pt.zeros(2)).tolist() == [0, 0]
 
 
+def test_a_constant_has_a_finite_gradient_of_std(run):
+    assert run(pt.grad(pt.std))(pt.ones(2)).tolist() == [0, 0]
+
+
 def test_a_long_sort_keeps_both_zeros(run):
     data = np.random.default_rng(0).choice(np.float32([0.0, -0.0, 1, nan]), 5000)
     assert run(pt.sort)(A(data)).numpy().tobytes() == np.sort(data, kind="stable").tobytes()

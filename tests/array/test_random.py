@@ -58,6 +58,13 @@ def test_distributions(rng, name):
     assert scipy.stats.binomtest(counts[0], 3000, 0.2).pvalue > UNLIKELY
 
 
+@pytest.mark.parametrize("logits", [[0, np.nan], [-np.inf, -np.inf]])
+def test_logits_that_are_no_distribution_are_refused(rng, logits):
+    for draw in (rng.categorical, pt.function(rng.categorical)):
+        with pytest.raises(pt.errors.InvalidArgument, match="NaN, or are all -inf"):
+            draw(pt.asarray(logits))
+
+
 def test_entropy_cannot_be_frozen_into_a_trace():
     with pytest.raises(pt.errors.FailedPrecondition, match="give a seed"):
         pt.function(lambda: pt.random.Generator().uniform())()

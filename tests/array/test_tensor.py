@@ -97,6 +97,24 @@ def test_bad_input_is_named_at_the_users_line(call, error, words):
     assert isinstance(caught.value, pt.errors.Error)
 
 
+@pytest.mark.parametrize("number", [-1, 256, 2**70])
+def test_an_int_beyond_the_dtype_compares_as_in_numpy(number):
+    def compare(x):
+        return x == number, x != number, x < number, number <= x, pt.greater(number, x), pt.greater_equal(x, number)
+
+    data = np.array([0, 255], np.uint8)
+    wanted = data == number, data != number, data < number, number <= data, number > data, data >= number
+    for run in (compare, pt.function(compare)):
+        assert [x.tolist() for x in run(A(data))] == [x.tolist() for x in wanted]
+
+
+def test_numpy_and_python_take_tensors():
+    x = A([[1.0, 2.0], [3.0, 6.0]])
+    assert [float(f(x)) for f in (np.sum, np.mean, np.max, np.argmin, np.all)] == [12, 3, 6, 0, 1]
+    assert (3 in x, 4 in x) == (True, False)
+    assert isinstance(np.ones(2) * x, pt.Tensor)
+
+
 def test_repr():
     assert repr(A([1.5, 2])) == "Tensor([1.5, 2. ], shape=(2,), dtype=float32, device=CPU:0)"
     shapes = [(10**6,), (1000, 1000), (100, 100, 100), (10,) * 6, (2,) * 20]

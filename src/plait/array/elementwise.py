@@ -1,5 +1,6 @@
 """Functions that act on each element, with broadcasting and promotion."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -21,6 +22,7 @@ from plait.array.convert import (
 from plait.array.tensor import Tensor
 from plait.base import dtypes
 from plait.base.dtypes import DType
+from plait.base.errors import InvalidArgument
 from plait.core.value import PRIMITIVES
 from plait.primitives import arithmetic, casts, complex_parts, logic, views
 from plait.primitives.families import Elementwise
@@ -54,11 +56,28 @@ def _binary(name: str, primitive: str | None = None, swap: bool = False) -> Call
     return binary(apply, name)
 
 
+def _comparison(name: str, primitive: str | None = None, swap: bool = False) -> Callable[[Operand, Operand], Tensor]:
+    op = _binary(name, primitive, swap)
+
+    @functools.wraps(op)
+    def compare(x1: Operand, x2: Operand, /) -> Tensor:
+        try:
+            return op(x1, x2)
+        except InvalidArgument:  # an int that the dtype cannot hold is above, or below, every element
+            x, number = (x1, x2) if type(x2) is int else (x2, x1)
+            if type(number) is not int or not isinstance(x, Tensor) or x.dtype.kind not in dtypes.BITWISE:
+                raise
+        inside, beyond = astype(x, dtypes.bool_), 2 if number > 0 else -1
+        return op(inside, beyond) if number is x2 else op(beyond, inside)
+
+    return compare
+
+
 add, subtract, multiply, divide = map(_binary, ["add", "subtract", "multiply", "divide"])
 floor_divide, remainder, maximum, minimum = map(_binary, ["floor_divide", "remainder", "maximum", "minimum"])
 atan2, copysign, hypot, logaddexp, nextafter = map(_binary, ["atan2", "copysign", "hypot", "logaddexp", "nextafter"])
-equal, not_equal, less, less_equal = map(_binary, ["equal", "not_equal", "less", "less_equal"])
-greater, greater_equal = _binary("greater", "less", swap=True), _binary("greater_equal", "less_equal", swap=True)
+equal, not_equal, less, less_equal = map(_comparison, ["equal", "not_equal", "less", "less_equal"])
+greater, greater_equal = _comparison("greater", "less", True), _comparison("greater_equal", "less_equal", True)
 bitwise_and, bitwise_or, bitwise_xor = map(_binary, ["bitwise_and", "bitwise_or", "bitwise_xor"])
 bitwise_left_shift, bitwise_right_shift = map(_binary, ["bitwise_left_shift", "bitwise_right_shift"])
 negative, sqrt, bitwise_invert = map(_unary, ["negative", "sqrt", "bitwise_invert"])

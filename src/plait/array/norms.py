@@ -6,13 +6,12 @@ from typing import Any
 from plait.array import statistics
 from plait.array.composite import composite
 from plait.array.convert import as_axes
-from plait.array.elementwise import abs, astype, isfinite, where
+from plait.array.elementwise import abs, astype, isfinite, sqrt, where
 from plait.array.manipulation import reshape
 from plait.array.statistics import count_nonzero, in_full_precision, stop_gradient, sum
 from plait.array.tensor import Tensor
 from plait.base import dtypes
 from plait.base.errors import InvalidArgument
-from plait.primitives import arithmetic
 from plait.primitives.complex_parts import real_dtype
 
 
@@ -25,8 +24,7 @@ def _extreme(sizes: Tensor, axis: Any, keepdims: bool, sign: float) -> Tensor:
 
 def _root(total: Tensor, order: float) -> Tensor:
     """Its slope at zero is zero, as that of `abs` is."""
-    safe = where(total == 0, 1, total)
-    root = Tensor(arithmetic.sqrt(safe._value)) if order == 2 else safe ** (1 / order)
+    root = sqrt(total) if order == 2 else total ** (1 / order)
     return where(total == 0, 0 if order > 0 else math.inf, root)
 
 

@@ -1,5 +1,6 @@
 """The operators and methods of tensors. `Tensor` inherits them as far as type checkers know, and gets them here."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, ClassVar
 
@@ -28,6 +29,18 @@ def _comparing(op: Binary) -> Any:
 
 def _in_place(op: Binary) -> Callable[[Any, Any], Any]:
     return lambda self, other: self._update(op, other)
+
+
+def _reducing(op: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """`np.sum(x)` and its kin call the method of that name, with None for arguments that ours lack."""
+
+    @functools.wraps(op)
+    def method(self: Any, *args: Any, **options: Any) -> Tensor:
+        if "out" in options:
+            options = {name: option for name, option in options.items() if option is not None}
+        return op(self, *args, **options)
+
+    return method
 
 
 def updated(x: Tensor, op: Binary, other: Any) -> Tensor:
@@ -82,14 +95,14 @@ class Operators:
     __getitem__: ClassVar[Binary] = indexing.getitem
 
     astype: Callable[..., Tensor] = elementwise.astype
-    sum: Callable[..., Tensor] = statistics.sum
-    mean: Callable[..., Tensor] = statistics.mean
-    max: Callable[..., Tensor] = statistics.max
-    min: Callable[..., Tensor] = statistics.min
-    any: Callable[..., Tensor] = statistics.any
-    all: Callable[..., Tensor] = statistics.all
-    argmax: Callable[..., Tensor] = statistics.argmax
-    argmin: Callable[..., Tensor] = statistics.argmin
+    sum: Callable[..., Tensor] = _reducing(statistics.sum)
+    mean: Callable[..., Tensor] = _reducing(statistics.mean)
+    max: Callable[..., Tensor] = _reducing(statistics.max)
+    min: Callable[..., Tensor] = _reducing(statistics.min)
+    any: Callable[..., Tensor] = _reducing(statistics.any)
+    all: Callable[..., Tensor] = _reducing(statistics.all)
+    argmax: Callable[..., Tensor] = _reducing(statistics.argmax)
+    argmin: Callable[..., Tensor] = _reducing(statistics.argmin)
 
     @property
     def mT(self: Any) -> Tensor:
@@ -106,6 +119,9 @@ class Operators:
     def reshape(self: Any, *shape: Any) -> Tensor:
         """`x.reshape(2, 3)` or `x.reshape((2, 3))`."""
         return manipulation.reshape(self, shape[0] if len(shape) == 1 else shape)
+
+    def __contains__(self: Any, item: Any) -> bool:
+        return bool(statistics.any(self == item))
 
     def to_device(self: Any, device: Any, /, *, stream: Any = None) -> Tensor:
         """The same values on another device."""

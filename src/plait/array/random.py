@@ -101,6 +101,16 @@ def _between(fraction: Tensor, low: Tensor, high: Tensor) -> Tensor:
     return elementwise.where(result == high, low, result)
 
 
+@composite(2)
+def _categorical(state: Tensor, logits: Tensor, axis: int) -> tuple[Tensor, Tensor]:
+    """The greatest logit after adding Gumbel noise."""
+    scores = statistics.in_full_precision(logits)[0]
+    check(statistics.max(scores, axis) > -math.inf, "the logits hold NaN, or are all -inf")
+    level, state = _uniform(state, scores.shape, scores.dtype)
+    noise = -elementwise.log(-elementwise.log(elementwise.maximum(level, 1e-30)))
+    return statistics.argmax(scores + noise, axis), state
+
+
 def _multiply_high(a: Tensor, b: Tensor) -> Tensor:
     low = (1 << 32) - 1
     middle = (a >> 32) * (b & low) + ((a & low) * (b & low) >> 32)
@@ -196,9 +206,7 @@ class Generator(Container):
     @located
     def categorical(self, logits: Operand, axis: int = -1) -> Tensor:
         """An index along `axis`, drawn with the probabilities `softmax(logits)`."""
-        scores = statistics.in_full_precision(as_tensor(logits))[0]
-        level = elementwise.maximum(self.uniform(scores.shape, dtype=scores.dtype), 1e-30)
-        return statistics.argmax(scores - elementwise.log(-elementwise.log(level)), axis)
+        return self._draw(_categorical, logits, axis)
 
     @located
     def permutation(self, x: Operand, axis: int = 0) -> Tensor:

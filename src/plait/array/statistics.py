@@ -120,7 +120,8 @@ def var(x: Tensor, /, axis: Any = None, *, correction: float = 0.0, keepdims: bo
 def std(x: Tensor, /, axis: Any = None, *, correction: float = 0.0, keepdims: bool = False) -> Tensor:
     """The square root of `var`."""
     x, dtype = in_full_precision(x)
-    return astype(sqrt(_variance(x, axis, correction, keepdims)), real_dtype(dtype))
+    variance = _variance(x, axis, correction, keepdims)
+    return astype(where(variance == 0, 0, sqrt(variance)), real_dtype(dtype))  # so its slope there is 0, as for `abs`
 
 
 @composite()

@@ -23,6 +23,7 @@ from plait.primitives import views
 from plait.primitives.arithmetic import absolute
 from plait.primitives.assembly import concat
 from plait.primitives.casts import as_dtype
+from plait.primitives.complex_formulas import product, quotient
 from plait.primitives.complex_parts import complex_dtype, real_dtype
 from plait.primitives.dot import dot
 from plait.primitives.logic import where
@@ -153,20 +154,7 @@ def _is_zero(z: Pair) -> Value:
     return z[0].eq(0) & z[1].eq(0)
 
 
-def _product(times: Callable[[Value, Value], Value]) -> Callable[[Pair, Pair], Pair]:
-    return lambda a, b: (times(a[0], b[0]) - times(a[1], b[1]), times(a[0], b[1]) + times(a[1], b[0]))
-
-
-def _divide(a: Pair, b: Pair) -> Pair:
-    """Smith's method, which does not square the divisor and so does not overflow needlessly."""
-    is_wide = absolute(b[0]) >= absolute(b[1])
-    large, small = where(is_wide, *b), where(is_wide, *b[::-1])
-    ratio = where(large.eq(0), large.like(0), small / large)
-    divisor = where(_is_zero(b), large.like(0), large + small * ratio)
-    re = where(is_wide, a[0] + a[1] * ratio, a[0] * ratio + a[1])
-    im = where(is_wide, a[1] - a[0] * ratio, a[1] * ratio - a[0])
-    re, im = _by_parts(where, _is_zero(b), a, (re, im))
-    return re / divisor, im / divisor
+_divide = functools.partial(quotient, where=where, size=absolute)
 
 
 def _keeping_zeros(rule: Callable[[Pair, Pair], Pair]) -> Callable[[Pair, Pair], Pair]:
@@ -185,9 +173,9 @@ _RULES: dict[str, Callable[..., Value | Pair]] = {
     "from_parts": lambda re, im: (re, im),
     "equal": lambda a, b: a[0].eq(b[0]) & a[1].eq(b[1]),
     "not_equal": lambda a, b: a[0].ne(b[0]) | a[1].ne(b[1]),
-    "multiply": _product(Value.__mul__),
+    "multiply": product,
     "divide": _divide,
-    "scale": _keeping_zeros(_product(Value.__mul__)),
+    "scale": _keeping_zeros(product),
     "unscale": _keeping_zeros(_divide),
-    "dot": _product(dot),
+    "dot": functools.partial(product, times=dot),
 }

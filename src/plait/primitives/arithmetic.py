@@ -8,13 +8,21 @@ import numpy as np
 from plait.base.dtypes import ANY, FLOAT, INEXACT, NUMERIC, NUMERIC_OR_BOOL, ORDERED, REAL
 from plait.base.expr import Expr, select
 from plait.core.value import Value
+from plait.primitives import complex_formulas
 from plait.primitives.families import Elementwise, Pull, elementwise
 from plait.primitives.logic import where
 
 add = elementwise("add", NUMERIC_OR_BOOL, np.add, lambda a, b: a | b if a.dtype.kind == "bool" else a + b, [1, 1])
 subtract = elementwise("subtract", NUMERIC, np.subtract, Expr.__sub__, [1, -1])
 negative = elementwise("negative", NUMERIC, np.negative, Expr.__neg__, [-1])
-multiply = elementwise("multiply", NUMERIC_OR_BOOL, np.multiply, Expr.__mul__, [lambda a, b, y: b, lambda a, b, y: a])
+multiply = elementwise(
+    "multiply",
+    NUMERIC_OR_BOOL,
+    np.multiply,
+    Expr.__mul__,
+    [lambda a, b, y: b, lambda a, b, y: a],
+    complex_kernel=complex_formulas.kernel(complex_formulas.product),
+)
 divide = elementwise(
     "divide",
     INEXACT,
@@ -22,6 +30,7 @@ divide = elementwise(
     Expr.__truediv__,
     [Pull(lambda t, a, b, y: unscale(t, b)), Pull(lambda t, a, b, y: -unscale(scale(t, y), b))],
     cost=6,
+    complex_kernel=complex_formulas.kernel(complex_formulas.quotient),
 )
 sqrt = elementwise(
     "sqrt", INEXACT, np.sqrt, lambda x: x.apply("sqrt"), [Pull(lambda t, x, y: unscale(t, y + y))], cost=6

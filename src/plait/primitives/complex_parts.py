@@ -3,8 +3,6 @@
 A cotangent `c` pairs with a tangent `t` as `real(c * t)`, so the `vjp` of a holomorphic op needs no conjugate.
 """
 
-from typing import Any
-
 import numpy as np
 
 from plait.base import dtypes
@@ -14,6 +12,7 @@ from plait.core.op import Op
 from plait.core.spec import Spec
 from plait.core.value import Value
 from plait.primitives.casts import as_dtype
+from plait.primitives.complex_formulas import joined
 from plait.primitives.families import batch_all, linear, require_alike, require_kind
 
 
@@ -46,17 +45,11 @@ def _infer_from_parts(re: Spec, im: Spec) -> Spec:
     return re.with_dtype(complex_dtype(re.dtype))
 
 
-def _from_parts(re: Any, im: Any) -> np.ndarray:
-    z = re.astype(f"c{2 * re.itemsize}")  # `re + 1j * im` would turn an infinity into NaN
-    z.imag = im
-    return z
-
-
 from_parts: Op = linear(
     "from_parts",
     lambda cotangent, re, im: [real(cotangent), -imag(cotangent)],
     infer=_infer_from_parts,
-    kernel=_from_parts,
+    kernel=joined,
     batch=lambda inputs, batched, size: from_parts(*batch_all(inputs, batched, size)),
 )
 

@@ -19,6 +19,7 @@ from plait.core.op import Op
 from plait.core.spec import Spec
 from plait.core.value import Value
 from plait.devices.cpu import buffers, reference
+from plait.primitives.arithmetic import divide, multiply
 from plait.primitives.dot import dot
 
 LARGE_WORK = 1 << 16
@@ -119,8 +120,8 @@ def _work(op: Op, inputs: Sequence[Spec], outputs: Sequence[Spec], attrs: Attrs)
     """The NumPy work that compiling the op would save."""
     if op.is_view or not (op.element or op.loops or op.work):
         return 0
-    if op is not dot and any(spec.dtype.kind == "complex" for spec in (*inputs, *outputs)):
-        return 0  # NumPy keeps the parts side by side, which for one op is faster
+    if op not in (dot, multiply, divide) and any(spec.dtype.kind == "complex" for spec in (*inputs, *outputs)):
+        return 0  # NumPy does these in one pass, with the parts side by side
     return dims.estimate(op.work(*inputs, **attrs) if op.work else outputs[0].size)
 
 
