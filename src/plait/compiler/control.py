@@ -7,13 +7,12 @@ graph takes the op's inputs in the same order, less the flag of `cond`, and with
 """
 
 import dataclasses
-from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from plait.base import dims, expr
 from plait.base.dims import Dim, Symbol
-from plait.compiler.order import overwrite_inputs
+from plait.compiler.order import hoist_invariants, overwrite_inputs
 from plait.compiler.program import Branch, Buffer, Loop, Stage, Step
 from plait.core.graph import Node
 
@@ -51,19 +50,6 @@ def _lower_cond(block: "Block", node: Node, sources: list["Lazy"]) -> list["Lazy
     return _reading(results, node.outputs)
 
 
-def _hoist(steps: list[Step], fixed: set[Buffer], results: set[Buffer]) -> tuple[list[Step], list[Step]]:
-    """The steps of a loop's body that do the same at each trip, given the `fixed` buffers; and the others."""
-    writers = Counter(buffer for step in steps for buffer in step.writes)
-    hoisted: list[Step] = []
-    for step in steps:
-        if isinstance(step, Stage) and writers[step.out] == 1 and not step.out.home and step.out not in results:
-            is_guarded = any(map(expr.lookups, step.positions))  # by a check, which stays in the loop
-            if fixed.issuperset(step.reads) and not is_guarded:
-                hoisted.append(step)
-                fixed.add(step.out)
-    return hoisted, [step for step in steps if fixed.isdisjoint(step.writes)]
-
-
 def _read_first(block: "Block", step: Step, olds: Mapping[Buffer, Buffer]) -> list[Step]:
     """Split `x[i] = f(x)` in two, so that it can work in place and cost only the part that it writes."""
     if not isinstance(step, Stage) or step.over or olds.get(step.out) not in step.reads:
@@ -97,11 +83,8 @@ class _Carries:
     ) -> list["Lazy"]:
         """Add the loop, whose flag is the first carry if it has no `count`, and give the carries' final values."""
         following = [self.body.claim(value) for value in updated]
-        hoisted, steps = _hoist(self.body.steps, set(operands), set(following))
-        self.block.steps += hoisted
-        operands = [*operands, *dict.fromkeys(buffer for step in hoisted for buffer in step.writes)]
         olds = dict(zip(following, self.current, strict=True))
-        steps = [part for step in steps for part in _read_first(self.body, step, olds)]
+        steps = [part for step in self.body.steps for part in _read_first(self.body, step, olds)]
         steps = overwrite_inputs(steps, list(olds.items()))
         final, trip = [], self.counter.dim
         for first, current, new in zip(self.first, self.current, following, strict=True):
@@ -110,7 +93,8 @@ class _Carries:
             first.home, current.home, new.home = (room, 0), (room, trip % 2 * gap), (room, (trip + 1) % 2 * gap)
             final.append(_part(self.block, first, current.home))
         flag = self.current[0] if count is None else None
-        self.block.steps.append(Loop((steps,), (*self.first, *operands), (*final, *stacks), flag, self.counter, count))
+        loop = Loop((steps,), (*self.first, *operands), (*final, *stacks), flag, self.counter, count)
+        self.block.steps += hoist_invariants(loop)
         return self.read(final)
 
 
