@@ -54,6 +54,16 @@ def test_a_result_too_large_to_allocate(run):
         run(lambda x: pt.broadcast_to(x, (2**25, 2**25)) + 1)(pt.ones((1, 1)))
 
 
+def test_numpys_lack_of_memory_is_ours():
+    with pytest.raises(pt.errors.ResourceExhausted, match=f"^{__file__}.*sort"):
+        pt.sort(pt.ones(2**50))
+
+
+def test_an_array_may_stand_for_a_shape():
+    for shape in [(2, 3), (3, 2)]:
+        assert pt.reshape(pt.arange(6), np.array(shape)).shape == shape
+
+
 def test_ops_by_name():
     m = pt.asarray([[1.0, 2.0], [3.0, 4.0]])
     cases = [

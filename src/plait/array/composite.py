@@ -13,7 +13,7 @@ import numpy as np
 from plait.array.convert import SCALARS, as_tensor, operands, scalar_beside
 from plait.array.tensor import Tensor, blank_tensor
 from plait.base.cache import Cache
-from plait.base.errors import Error
+from plait.base.errors import Error, FailedPrecondition, ResourceExhausted
 from plait.core import dispatch, scope
 from plait.core.graph import Graph
 from plait.core.handler import Handler
@@ -63,7 +63,10 @@ class _Composite:
             active = current()
             if active.trace is not None or key is None:
                 return run([Tensor(value) for value in values])
-            graph, constants, pack = self.traces.get(key) or self.traces.put(key, _trace(self.name, run, values))
+            try:
+                graph, constants, pack = self.traces.get(key) or self.traces.put(key, _trace(self.name, run, values))
+            except FailedPrecondition:  # it reads an array, given as a shape or a count, so no one graph serves
+                return run([Tensor(value) for value in values])
             results = dispatch.call(graph, [*values, *constants])
             device = results[0].handler if results else None
             if active is PLAIN and not constants and device and not device.level:
@@ -75,6 +78,8 @@ class _Composite:
             return Tensor(results[0]) if pack is None else pack([Tensor(value) for value in results])
         except Error as error:
             raise self.blame(error, values) from None
+        except MemoryError as error:
+            raise self.blame(ResourceExhausted(str(error)), values) from None
 
     def blame(self, error: Error, values: Sequence[Value]) -> Error:
         return error.at(dispatch.describe_call(self.name, [value.spec for value in values]))
