@@ -179,7 +179,8 @@ REFUSALS = {errors.InvalidArgument: INVALID, errors.Unimplemented: UNIMPLEMENTED
 
 
 @pytest.mark.parametrize(("kind", "reason"), [(kind, reason) for kind, cases in REFUSALS.items() for reason in cases])
-def test_a_bad_graph_is_refused(kind, reason):
+def test_a_bad_graph_is_refused(kind, reason, monkeypatch):
+    monkeypatch.setattr(decoder, "_FREE_STEPS", 1000)  # to be quick
     with pytest.raises(kind, match=reason):
         decode(REFUSALS[kind][reason])
 

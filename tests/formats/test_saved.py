@@ -10,6 +10,7 @@ from msgspec.msgpack import encode as pack
 from numpy.testing import assert_allclose
 
 import plait as pt
+from plait.formats import program
 from plait.formats.model import Model
 
 errors = pt.errors
@@ -237,6 +238,13 @@ def test_a_model_is_a_module_however_it_runs(kind):
         assert_allclose(twin(X.tolist())["y"], 5 * X)
         assert (twin.variables["calls"].numpy(), model.variables["calls"].numpy()) == (5, 4)
     assert_allclose(model(X)["y"], 2 * X)
+
+
+def test_sizes_that_grow_too_complicated_fall_back_to_a_trace_for_each_shape(monkeypatch):
+    monkeypatch.setattr(program, "_MAX_ALGEBRA_STEPS", 10)
+    model, _ = counted(lambda x: x[1::2])
+    assert_allclose(model(X)["y"], 2 * X[1::2])
+    assert model.outputs == {"y": None}
 
 
 def test_a_compiled_caller_sees_a_replaced_variable():

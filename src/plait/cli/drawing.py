@@ -46,9 +46,9 @@ def draw(model: Model) -> str:
     outputs = [("output", name) for name in model.outputs] + [("state", f"new {names[c]}") for c in program.writes]
     svg = Element("svg", {"xmlns": "http://www.w3.org/2000/svg", "font-family": "monospace", "font-size": "12"})
     SubElement(svg, "rect", width="100%", height="100%", fill="white")
-    panels, width, height = [_Panel("model", program.graph, inputs, outputs)], _MARGIN, 0
+    panels, width, height = [_Panel("model", program.graph, inputs, outputs)], 0, 0
     for panel in panels:  # which grows as inner graphs are met
-        group = SubElement(svg, "g", transform=f"translate({width} {2 * _MARGIN})")
+        group = SubElement(svg, "g", transform=f"translate({_MARGIN} {height + 2 * _MARGIN})")
         SubElement(group, "text", {"y": "-18", "font-weight": "bold"}).text = panel.title
         labels = _labels(panel, panels)
         rows = arrange(list(labels))
@@ -57,7 +57,7 @@ def draw(model: Model) -> str:
         for box, label in labels.items():
             _draw_box(group, box, label)
         right = max([len(panel.title) * _LETTER, *[row[-1].x + row[-1].width / 2 for row in rows if row]])
-        width, height = width + round(right) + 2 * _MARGIN, max(height, len(rows) * _PITCH + 2 * _MARGIN)
+        width, height = max(width, round(right) + 2 * _MARGIN), height + len(rows) * _PITCH + 2 * _MARGIN
     svg.attrib |= {"width": str(width), "height": str(height), "viewBox": f"0 0 {width} {height}"}
     return tostring(svg, "unicode")
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from plait.array.convert import as_tensor
 from plait.array.tensor import Tensor
+from plait.base import dims
 from plait.base.cache import Cache
 from plait.base.dims import Bindings
 from plait.base.dtypes import DType
@@ -21,6 +22,8 @@ from plait.core.value import Value
 from plait.transforms.function.arguments import match_signature
 from plait.transforms.function.cache import MAX_TRACES
 from plait.transforms.staging import Staging
+
+_MAX_ALGEBRA_STEPS = 500_000  # a second or two; a chain of strided slices can double the length of a size at each link
 
 Read = Callable[[Cell], Value]
 Outcome = tuple[Sequence[Value], dict[Cell, Value]]
@@ -80,7 +83,8 @@ class Code:
         try:
             if len(specs) < len(self.inputs):
                 raise FailedPrecondition("the rank of an input is not known")
-            return self.trace(specs)
+            with dims.limited(_MAX_ALGEBRA_STEPS):
+                return self.trace(specs)
         except Error as error:  # such as two sizes that differ in name alone; a real fault shows again with real sizes
             return error.with_traceback(None)
 

@@ -22,7 +22,7 @@ from plait.formats.graph_encoding.bounds import Bounds
 T = TypeVar("T")
 
 _NOWHERE = Handler()
-_FREE_STEPS, _STEPS_PER_BYTE = 300_000, 100
+_FREE_STEPS, _STEPS_PER_BYTE = 500_000, 40
 _LATE_OPS = ("transforms.custom_op", "primitives.sorting", "primitives.fourier", "primitives.decompositions")
 
 
