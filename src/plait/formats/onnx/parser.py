@@ -1,0 +1,323 @@
+"""From protobuf messages to bodies, with every check that needs no tensors."""
+
+import graphlib
+import typing
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any, Literal
+
+import onnx
+from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, defs, helper
+
+from plait.base.dtypes import DType
+from plait.base.errors import InvalidArgument, ResourceExhausted, Unimplemented
+from plait.core.graph import MAX_NODES
+from plait.formats.onnx import tensors
+from plait.formats.onnx.body import Action, Body, Node
+from plait.formats.onnx.operators import NEWEST_OPSET, OPERATORS, Operator, without_none
+from plait.formats.onnx.values import Known, Value, tensor
+from plait.formats.storage import Location
+from plait.transforms.control.public import MAX_DEPTH
+
+OLDEST_OPSET = 9
+
+Attributes = Mapping[str, AttributeProto]
+FunctionKey = tuple[str, str, str]
+
+
+def opsets_of(proto: onnx.ModelProto | FunctionProto) -> dict[str, int]:
+    return {_domain(entry.domain): entry.version for entry in proto.opset_import}
+
+
+def _domain(name: str) -> str:
+    return "" if name == "ai.onnx" else name
+
+
+def _key(node: NodeProto) -> FunctionKey:
+    return _domain(node.domain), node.op_type, node.overload
+
+
+def _nested(nodes: Iterable[NodeProto], depth: int = 1) -> Iterator[tuple[NodeProto, int]]:
+    for node in nodes:
+        yield node, depth
+        for attribute in node.attribute:
+            if attribute.type == AttributeProto.GRAPH:
+                yield from _nested(attribute.g.node, depth + 1)
+
+
+@dataclass(frozen=True)
+class _Place:
+    """What surrounds a node: the opsets in force, and the attributes of the function that it is in."""
+
+    opsets: dict[str, int]
+    attributes: Attributes = field(default_factory=dict)
+    depth: int = 0
+
+    def inner(self, opsets: Mapping[str, int] = {}, attributes: Attributes | None = None) -> "_Place":
+        if self.depth >= MAX_DEPTH:
+            raise ResourceExhausted(f"graphs and functions may be nested {MAX_DEPTH} deep")
+        return _Place({**self.opsets, **opsets}, self.attributes if attributes is None else attributes, self.depth + 1)
+
+
+class Parser:
+    """Gathers all that is unsupported, so that one error can list it."""
+
+    def __init__(self, path: Location, functions: Sequence[FunctionProto] = ()) -> None:
+        self.path, self.missing, self.count = path, dict[str, None](), 0
+        self.functions = {(_domain(f.domain), f.name, f.overload): f for f in functions}
+
+    def model(self, model: onnx.ModelProto) -> Body:
+        self._require_bounded(model.graph)
+        body = self._graph(model.graph, _Place(opsets_of(model)))
+        if body.free and not self.missing:
+            raise InvalidArgument(f"the graph uses {body.free[0]!r}, which nothing defines")
+        return body
+
+    def require_support(self) -> None:
+        if self.missing:
+            raise Unimplemented(f"Plait does not support {'; '.join(self.missing)}")
+
+    def lacks(self, what: object) -> None:
+        self.missing[str(what)] = None
+
+    def _require_bounded(self, graph: GraphProto) -> None:
+        """Calls are expanded, so a few small functions could stand for any number of nodes."""
+        calls = {key: [_key(node) for node, _ in _nested(f.node)] for key, f in self.functions.items()}
+        counts: dict[FunctionKey, int] = {}
+        try:
+            for key in graphlib.TopologicalSorter(calls).static_order() if calls else ():
+                counts[key] = min(MAX_NODES, 1 + sum(counts[called] for called in calls.get(key, ())))
+        except graphlib.CycleError as error:
+            raise InvalidArgument(f"the function {error.args[1][0][1]!r} calls itself") from None
+        if (
+            sum(counts.get(_key(node), 1) for node, _ in _nested(graph.node)) if calls else len(graph.node)
+        ) >= MAX_NODES:
+            raise ResourceExhausted(f"a graph may hold {MAX_NODES:,} nodes, with those of the functions that it calls")
+
+    def _graph(self, graph: GraphProto, place: _Place) -> Body:
+        stored: dict[str, Value] = {}
+        # A narrow weight that is only dequantized may as well be kept in a wider type.
+        exact = {name for node in graph.node if node.op_type != "DequantizeLinear" for name in node.input}
+        widened = {name for node in graph.node for name in node.input} - exact - {out.name for out in graph.output}
+        for proto in graph.initializer:
+            try:
+                stored[proto.name] = Known(tensors.read(proto, self.path, proto.name in widened))
+            except Unimplemented as error:
+                self.lacks(error)
+        for sparse in graph.sparse_initializer:
+            stored[sparse.values.name] = Known(tensors.read_sparse(sparse, self.path))
+        inputs = [value.name for value in graph.input if place.depth or value.name not in stored]
+        return self._body(inputs, graph.node, [value.name for value in graph.output], place, stored)
+
+    def _body(
+        self,
+        inputs: list[str],
+        protos: Iterable[NodeProto],
+        outputs: list[str],
+        place: _Place,
+        stored: dict[str, Value],
+    ) -> Body:
+        nodes = []
+        for proto in protos:
+            if (count := self.count + 1) > MAX_NODES:
+                raise ResourceExhausted(f"a graph may hold {MAX_NODES:,} nodes")
+            self.count = count
+            try:
+                nodes.append(self._node(proto, place))
+            except Unimplemented as error:
+                self.lacks(error)
+        return Body(inputs, _in_order(nodes, {*inputs, *stored}), outputs, stored)
+
+    def _node(self, proto: NodeProto, place: _Place) -> Node:
+        given = {}
+        for attribute in proto.attribute:
+            if found := place.attributes.get(attribute.ref_attr_name) if attribute.ref_attr_name else attribute:
+                given[attribute.name] = found
+        kind, inputs, outputs = proto.op_type, _trimmed(proto.input), _trimmed(proto.output)
+
+        def node(action: Action, attrs: dict[str, Any]) -> Node:
+            return Node(kind, proto.name, inputs, outputs, attrs, action)
+
+        if function := self.functions.get(_key(proto)):
+            return node(self._function(function, given, place), {})
+        domain = _domain(proto.domain)
+        if domain not in place.opsets:
+            raise InvalidArgument(f"the operator {kind!r} is of the domain {domain!r}, which the file does not import")
+        schema = _schema(domain, kind, opset := place.opsets[domain])
+        if (
+            not schema.min_input <= len(proto.input)
+            or len(inputs) > schema.max_input
+            or len(outputs) > schema.max_output
+        ):
+            raise InvalidArgument(f"a {kind} node cannot have {len(inputs)} inputs and {len(outputs)} outputs")
+        given = self._complete(schema, given)
+        if not domain and kind in OPERATORS and schema.since_version <= NEWEST_OPSET:
+            operator = OPERATORS[kind]
+            extras = {"version": schema.since_version, "outputs": len(outputs)}
+            attrs = {key: extra for key, extra in extras.items() if key in operator.parameters}
+            for name, attribute in given.items():
+                try:
+                    attrs[name] = self._attribute(operator, name, attribute, place)
+                except Unimplemented as error:
+                    self.lacks(f"{kind} with {error}")
+            return node(operator, attrs)
+        if versions := [v for v in schema.function_opset_versions if v <= opset]:  # type: ignore[attr-defined]
+            function = FunctionProto.FromString(schema.get_function_with_opset_version(max(versions)))  # type: ignore[attr-defined]
+            return node(self._function(function, given, place), {})
+        if versions := [v for v in schema.context_dependent_function_opset_versions if v <= opset]:  # type: ignore[attr-defined]
+            return node(_TypedCall(schema, max(versions), inputs, outputs, given, place, self), {})
+        raise Unimplemented(f"the operator {_full_name(domain, kind)}")
+
+    def _complete(self, schema: defs.OpSchema, given: Attributes) -> dict[str, AttributeProto]:
+        declared, result = _declared(schema), {}
+        for name in given.keys() - declared.keys():
+            self.lacks(f"{schema.name} with the attribute {name!r}")
+        for name, (kind, is_required, default) in declared.items():
+            if name in given and given[name].type != kind:
+                raise InvalidArgument(f"the attribute {name} of a {schema.name} node has the wrong type")
+            if name in given or default.type:
+                result[name] = given.get(name, default)
+            elif is_required:
+                raise InvalidArgument(f"a {schema.name} node lacks its attribute {name}")
+        return result
+
+    def _attribute(self, operator: Operator, name: str, proto: AttributeProto, place: _Place) -> Any:
+        if name not in operator.parameters:
+            raise Unimplemented(f"the attribute {name!r}")
+        form = without_none(operator.parameters[name].annotation)
+        match proto.type:
+            case AttributeProto.GRAPH:
+                return self._graph(proto.g, place.inner())
+            case AttributeProto.TENSOR:
+                return Known(tensors.read(proto.t, self.path))
+            case AttributeProto.SPARSE_TENSOR:
+                return Known(tensors.read_sparse(proto.sparse_tensor, self.path))
+            case AttributeProto.TYPE_PROTO:
+                return None
+        value = helper.get_attribute_value(proto)
+        if form is DType:
+            if (dtype := tensors.dtype_of(value) if value or name == "to" else None) and dtype.kind == "string":
+                raise Unimplemented("the element type string")
+            return dtype
+        is_list = typing.get_origin(form) is list
+        choices = typing.get_args(form)[0] if is_list else form
+        if choices is str or typing.get_origin(choices) is Literal:
+            items = [x.decode(errors="replace") if type(x) is bytes else x for x in (value if is_list else [value])]
+            if choices is not str and (others := [item for item in items if item not in typing.get_args(choices)]):
+                raise Unimplemented(f"{name}={others[0]!r}")
+            return items if is_list else items[0]
+        return value
+
+    def _function(self, function: FunctionProto, given: Attributes, place: _Place) -> "Call":
+        attributes = {**{default.name: default for default in function.attribute_proto}, **given}
+        inner = place.inner(opsets_of(function), attributes)
+        body = self._body(list(function.input), function.node, list(function.output), inner, {})
+        if body.free and not self.missing:
+            raise InvalidArgument(f"the function {function.name!r} uses {body.free[0]!r}, which nothing defines")
+        return Call(body)
+
+
+@dataclass
+class Call:
+    body: Body
+
+    def __call__(self, inputs: list[Value], attrs: dict[str, Any]) -> Sequence[Value]:
+        return self.body.run([*inputs, *[None] * (len(self.body.inputs) - len(inputs))])
+
+
+class _TypedCall:
+    """An operator whose function body ONNX writes to suit its attributes and the types of its inputs."""
+
+    def __init__(
+        self,
+        schema: defs.OpSchema,
+        version: int,
+        inputs: list[str],
+        outputs: list[str],
+        given: Attributes,
+        place: _Place,
+        parser: Parser,
+    ) -> None:
+        self.schema, self.version, self.place = schema, version, _Place(place.opsets, depth=place.depth)
+        node = NodeProto(op_type=schema.name, domain=schema.domain, input=inputs, output=outputs)
+        for name, attribute in given.items():
+            node.attribute.add().CopyFrom(attribute)
+            node.attribute[-1].name = name
+        self.node, self.path, self.calls = node, parser.path, dict[tuple[bytes, ...], Call]()
+
+    def __call__(self, inputs: list[Value], attrs: dict[str, Any]) -> Sequence[Value]:
+        types = tuple(b"" if x is None else _type_of(x if isinstance(x, Known) else tensor(x)) for x in inputs)
+        if types not in self.calls:
+            write = self.schema.get_context_dependent_function_with_opset_version  # type: ignore[attr-defined]
+            try:
+                text = write(self.version, self.node.SerializeToString(), list(types))
+            except (RuntimeError, onnx.shape_inference.InferenceError) as error:
+                raise InvalidArgument(str(error)) from None
+            if not text:
+                raise Unimplemented("ONNX defines no function for these attributes and types")
+            parser = Parser(self.path)
+            call = parser._function(
+                FunctionProto.FromString(text), {a.name: a for a in self.node.attribute}, self.place
+            )
+            parser.require_support()
+            self.calls[types] = call
+        return self.calls[types](inputs, attrs)
+
+
+def _type_of(x: Any) -> bytes:
+    shape = [size if isinstance(size, int) else None for size in x.shape]
+    return helper.make_tensor_type_proto(tensors.CODES[x.dtype], shape).SerializeToString()
+
+
+def _trimmed(names: Iterable[str]) -> list[str]:
+    result = list(names)
+    while result and not result[-1]:
+        result.pop()
+    return result
+
+
+def _full_name(domain: str, kind: str) -> str:
+    return repr(f"{domain}.{kind}" if domain else kind)
+
+
+def _schema(domain: str, kind: str, opset: int) -> defs.OpSchema:
+    if not domain and opset > defs.onnx_opset_version():
+        raise Unimplemented(
+            f"opset {opset}, since the onnx package that is installed knows {defs.onnx_opset_version()}"
+        )
+    if not (
+        isinstance(domain, str) and isinstance(kind, str) and 0 < opset < 1 << 31 and defs.has(kind, opset, domain)
+    ):
+        raise Unimplemented(f"the operator {_full_name(domain, kind)}")
+    return _known_schema(domain, kind, opset)
+
+
+@cache
+def _known_schema(domain: str, kind: str, opset: int) -> defs.OpSchema:
+    schema = defs.get_schema(kind, opset, domain)
+    if not domain and schema.since_version < defs.get_schema(kind, max(opset, OLDEST_OPSET)).since_version:
+        raise Unimplemented(f"{kind} as it was before opset {OLDEST_OPSET}")
+    return schema
+
+
+@cache
+def _declared(schema: defs.OpSchema) -> dict[str, tuple[int, bool, AttributeProto]]:
+    return {name: (a.type.value, a.required, a.default_value) for name, a in schema.attributes.items()}
+
+
+def _in_order(nodes: list[Node], given: set[str]) -> list[Node]:
+    """ONNX asks for an order in which they can run, but some writers keep none."""
+    makers: dict[str, int] = {}
+    for position, node in enumerate(nodes):
+        for name in filter(None, node.outputs):
+            if name in given or name in makers:
+                raise InvalidArgument(f"the graph defines {name!r} twice")
+            makers[name] = position
+    needs = {n: [makers[name] for name in node.reads if name in makers] for n, node in enumerate(nodes)}
+    if all(maker < n for n, before in needs.items() for maker in before):
+        return nodes
+    try:
+        return [nodes[n] for n in graphlib.TopologicalSorter(needs).static_order()]
+    except graphlib.CycleError as error:
+        raise InvalidArgument(f"the graph has a cycle through the {nodes[error.args[1][0]]}") from None
