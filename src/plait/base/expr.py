@@ -12,7 +12,8 @@
 | `select`, `rarely` | `args[1] if args[0] else args[2]`; `rarely` computes `args[1]` only when some lane needs it |
 | `convert`, `bitcast` | a float must fit the integer dtype that it converts to |
 
-16-bit floats are storage only: they can be loaded, selected and bitcast.
+16-bit floats are storage only: they can be loaded, selected and bitcast. A target that has the instructions may also
+convert between float16 and float32.
 """
 
 from collections.abc import Callable, Iterable, Iterator

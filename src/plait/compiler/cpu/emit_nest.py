@@ -37,7 +37,7 @@ def code_key(nest: Nest) -> Hashable:
 
 
 def emit(module: Module, name: str, nest: Nest, depth: int) -> None:
-    """It takes the buffers, the symbols, a range, whether to add to a partial result, spare memory, and what to fetch."""
+    """It takes the buffers, the symbols, a range, whether to add to a partial result, spare memory and a queue."""
     pointers = {buffer: f"%b{n}" for n, buffer in enumerate(buffers_of(nest))}
     symbols = {symbol: f"%n{n}" for n, symbol in enumerate(nest.stage.symbols)}
     parameters = [*[f"ptr {p}" for p in pointers.values()], *[f"i64 {s}" for s in symbols.values()]]
@@ -93,9 +93,9 @@ def _around(e: Emitter, ranges: Ranges, inner: Sequence[Var]) -> Iterator[list[I
     """Loop over all axes but the `inner` ones, which are bound to their starts. Gives the lengths of those."""
     outer = [var for var in ranges if var not in inner]
     if outer:
-        with e.f.loop(*ranges[outer[0]]) as position, e.scope({outer[0]: position}):
-            with _around(e, {var: span for var, span in ranges.items() if var is not outer[0]}, inner) as lengths:
-                yield lengths
+        rest = {var: span for var, span in ranges.items() if var is not outer[0]}
+        with e.f.loop(*ranges[outer[0]]) as position, e.scope({outer[0]: position}), _around(e, rest, inner) as lengths:
+            yield lengths
     else:
         with e.scope({var: ranges[var][0] for var in inner}):
             yield [e.f.sub(ranges[var][1], ranges[var][0]) for var in inner]
@@ -117,21 +117,28 @@ def _call_transpose(e: Emitter, nest: Transpose, ranges: Ranges) -> None:
 
 def _call_pack(e: Emitter, nest: Pack, ranges: Ranges) -> None:
     f, b, (n, k) = e.f, nest.stage.value, nest.stage.axes
-    low, high = ranges[n]
-    # Whole panels go to the range in which they start, wherever that was cut.
-    with f.loop(f.mul(f.div(f.add(low, nest.width - 1), nest.width), nest.width), high, nest.width) as start:
-        with e.scope({n: start, k: 0}):
-            sizes = e.index(k.extent), f.least(nest.width, e.index(n.extent - n.dim))
-            strides = [("i64", _stride(e, b.position, var)) for var in (k, n)]
-            panel = e.address(nest.stage.out, n.dim * k.extent)
-            arguments = *[("i64", size) for size in sizes], ("ptr", e.address(*b.attr)), *strides, ("ptr", panel)
-            f.call("void", f"pack.{b.dtype}", *arguments)
+    with f.loop(*_whole_panels(e, n, nest.width, ranges), nest.width) as start, e.scope({n: start, k: 0}):
+        sizes = e.index(k.extent), f.least(nest.width, e.index(n.extent - n.dim))
+        strides = [("i64", _stride(e, b.position, var)) for var in (k, n)]
+        panel = e.address(nest.stage.out, n.dim * k.extent)
+        arguments = *[("i64", size) for size in sizes], ("ptr", e.address(*b.attr)), *strides, ("ptr", panel)
+        f.call("void", f"pack.{b.dtype}", *arguments)
+
+
+def _whole_panels(e: Emitter, n: Var, width: int, ranges: Ranges) -> tuple[Int, Int]:
+    """A packed panel goes whole to the range in which it starts, wherever that was cut."""
+    f = e.f
+    low, high = (f.least(f.mul(f.div(f.add(end, width - 1), width), width), e.index(n.extent)) for end in ranges[n])
+    return low, high
 
 
 def _call_gemm(e: Emitter, nest: Product, ranges: Ranges) -> None:
     stage, p = nest.stage, nest.parts
     # Packed, a panel's rows follow one another, and the panel of column n starts at n * k.
-    b_offset = p.n.dim * p.k.extent + p.k.dim * nest.width if nest.panels is gemm.Panels.PACKED else p.b.position
+    b_offset = p.b.position
+    if nest.panels is gemm.Panels.PACKED:
+        b_offset = p.n.dim * p.k.extent + p.k.dim * nest.width
+        ranges = {**ranges, p.n: _whole_panels(e, p.n, nest.width, ranges)}
     with _around(e, ranges, (p.m, p.n, p.k)) as sizes:
         arguments: list[tuple[str, Int]] = [("i64", size) for size in sizes]
         operands = (p.a.attr, (p.m, p.k)), ((p.b.attr[0], b_offset), (p.k, p.n)), ((stage.out, stage.offset), (p.m,))

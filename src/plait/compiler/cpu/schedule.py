@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Hashable, Iterator, Sequence
+from functools import partial
 
 from plait.base import dims, dtypes, expr
 from plait.base.dims import Symbol, Var, estimate
@@ -16,12 +17,14 @@ from plait.compiler.cpu import gemm
 from plait.compiler.cpu.gemm import Panels
 from plait.compiler.cpu.nests import Loops, Nest, Pack, Product, Transpose
 from plait.compiler.cpu.target import Target
+from plait.compiler.llvm.expressions import SHORT_STEPS
 from plait.compiler.order import hoist_invariants
-from plait.compiler.program import Buffer, Stage, Step, extent, span
+from plait.compiler.program import Buffer, Loop, Stage, Step, extent, span
 
 PARALLEL_CYCLES = 10_000
 """Less work than this, about 3 microseconds, is done by one thread."""
 
+_HALF_AND_FULL = {dtypes.float16, dtypes.float32}
 _ROWS_IN_STEP = 12
 _REPACK_CYCLES = 4  # for each vector that a transposition moves
 _REPACK_PENALTY = 32  # a transposed copy costs more than its cycles, since it usually ends a kernel
@@ -34,8 +37,9 @@ def chunks_symbol(partials: Buffer) -> Symbol:
 
 
 class Scheduler:
-    def __init__(self, target: Target, outer: "Scheduler | None" = None) -> None:
+    def __init__(self, target: Target, outer: "Scheduler | None" = None, owner: Step | None = None) -> None:
         self.target, self._may_fuse = target, outer is not None
+        self._invariant = set(owner.operands) if isinstance(owner, Loop) else set()
         self.numbers: Iterator[int] = outer.numbers if outer else itertools.count()
         self.steps: list[Step] = []
         self._copies: dict[Hashable, Buffer] = {}
@@ -46,8 +50,11 @@ class Scheduler:
             if isinstance(step, Stage):
                 self._add(step)
             else:
-                self.steps += hoist_invariants(step.with_blocks(lambda block: Scheduler(self.target, self).run(block)))
+                self.steps += hoist_invariants(step.with_blocks(partial(self._run_inside, step)))
         return self.steps
+
+    def _run_inside(self, owner: Step, block: list[Step]) -> list[Step]:
+        return Scheduler(self.target, self, owner).run(block)
 
     def _add(self, stage: Stage) -> None:
         parts = contraction.match(stage)
@@ -115,7 +122,9 @@ class Scheduler:
         is_direct = dims.stride(b.position, parts.n) == 1 and m < 8 * height
         # Fusion may leave tiles of very few rows, and each would copy the panels again.
         is_reused = batch * m >= 32 * height or (self._may_fuse and not (is_direct and n % target.lanes(dtype) == 0))
-        is_shared = cut is parts.m and b.unknowns.isdisjoint(parts.batch) and is_reused
+        is_shared = b.unknowns.isdisjoint(parts.batch) and (
+            (cut is parts.m and is_reused) or b.attr[0] in self._invariant
+        )
         panels = Panels.PACKED if is_shared else Panels.STREAMED if b_is_large else Panels.COPIED
         depth = target.l2_bytes // 8 // (width * dtype.itemsize)
         if not is_shared and is_direct and (not b_is_large or m <= 2 * height):
@@ -144,6 +153,8 @@ class Scheduler:
         return expr.load(buffer, offset)
 
     def _add_loops(self, stage: Stage) -> None:
+        if self.target.converts_halves and any(part.dtype is dtypes.float16 for part in stage.exprs):
+            stage = dataclasses.replace(stage, value=expr.rewrite(stage.value, _convert_natively))
         widest = max(
             (e.dtype for e in stage.exprs if e.op not in ("index", "const")),
             key=lambda d: d.itemsize,
@@ -187,6 +198,11 @@ class Scheduler:
         return stage if value is stage.value else dataclasses.replace(stage, value=value)
 
 
+def _convert_natively(part: Expr) -> Expr:
+    is_cast = part.op == "call" and part.attr.name == f"to_{part.dtype}"
+    return part.args[0].convert(part.dtype) if is_cast and {part.dtype, part.args[0].dtype} == _HALF_AND_FULL else part
+
+
 def _leading(axes: tuple[Var, ...]) -> tuple[Var, ...]:
     """As few axes as give many small tiles, so that the inner loops keep fixed bounds."""
     for depth in range(1, len(axes)):
@@ -224,7 +240,7 @@ def _axis_to_cross(stage: Stage) -> Var | None:
 
 def _transposable(load: Expr, vector: Var, stage: Stage) -> Var | None:
     """If the load has gaps along `vector`, a long enough axis along which it has none."""
-    if dims.stride(load.position, vector) in (None, -1, 0, 1) or estimate(vector.extent) < 4:
+    if dims.stride(load.position, vector) in (None, -1, 0, 1, *SHORT_STEPS) or estimate(vector.extent) < 4:
         return None
     axes = stage.axes + stage.over
     return next((v for v in axes if dims.stride(load.position, v) == 1 and estimate(v.extent) >= 3), None)
@@ -238,8 +254,8 @@ def _cycles_per_point(stage: Stage, vector: Var | None, lanes: int) -> float:
     for load in stage.loads:
         if _transposable(load, vector, stage):
             cycles += _REPACK_PENALTY * estimate(span(load)) / max(1, estimate(stage.points))
-        elif dims.stride(load.position, vector) not in (-1, 0, 1):
-            cycles += 2 * lanes
+        elif (step := dims.stride(load.position, vector)) not in (-1, 0, 1):
+            cycles += 2 * (int(step) if step in SHORT_STEPS else lanes)
     passes = -(-size // lanes)
     if vector in stage.over:
         cycles += _ACROSS_LANES_CYCLES * size / max(1, passes * estimate(extent(stage.over)))

@@ -28,6 +28,11 @@ class Target:
     def lanes(self, dtype: DType) -> int:
         return self.vector_bytes // dtype.itemsize
 
+    @property
+    def converts_halves(self) -> bool:
+        """Whether it has instructions between float16 and float32. Without them LLVM calls code that may be absent."""
+        return self.triple.startswith(("aarch64", "arm64")) or "+f16c" in self.features or self.cpu == "x86-64-v3"
+
     def source(self, module: Module) -> str:
         bits = 8 * self.vector_bytes
         return module.text(

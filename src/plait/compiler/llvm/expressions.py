@@ -13,6 +13,9 @@ from plait.base.expr import Expr, Lookup
 from plait.base.loops import Combine, neutral
 from plait.compiler.llvm.builder import Function, Int, flags_for, mangled, vector, vector_of
 
+SHORT_STEPS = (2, 3, 4)
+"""The strides at which a vector is picked from consecutive memory, which is far quicker than a gather."""
+
 _INTRINSICS = {"sqrt": "sqrt", "fma": "fma", "abs": "fabs", "copysign": "copysign"}
 _INTRINSICS |= {"floor": "floor", "ceil": "ceil", "trunc": "trunc", "rint": "roundeven"}
 _INSTRUCTIONS = {  # for floats, signed integers, and the rest
@@ -158,6 +161,11 @@ class Emitter:
 
     def convert(self, value: str, source: DType, target: DType, lanes: int) -> str:
         old, new = (vector(register_type(dtype), lanes) for dtype in (source, target))
+        half, op = vector("half", lanes), self.f.op
+        if source is dtypes.float16 and target is dtypes.float32:
+            return op(f"fpext {half} {op(f'bitcast {old} {value} to {half}')} to {new}")
+        if source is dtypes.float32 and target is dtypes.float16:
+            return op(f"bitcast {half} {op(f'fptrunc {old} {value} to {half}')} to {new}")
         if old == new:
             return value
         grows = source is dtypes.bool_ or target.itemsize > source.itemsize
@@ -241,6 +249,11 @@ class Emitter:
             value = f.shuffle(
                 kind, f.load(kind, self.address(buffer, offset - (lanes - 1))), "poison", range(lanes)[::-1]
             )
+        elif step in SHORT_STEPS and mask is None:
+            width = lanes << (int(step) - 1).bit_length()
+            wide, reach = vector(memory_type(buffer.dtype), width), (lanes - 1) * int(step) + 1
+            block = f.load(wide, self.address(buffer, offset), f.first_lanes(reach, width))
+            value = f.shuffle(wide, block, "poison", range(0, reach, step))
         else:
             suffix, *arguments = self._scattered(buffer, offset, lanes)
             value = f.call(kind, f"llvm.masked.gather.{suffix}", *arguments, (kind, "zeroinitializer"))
