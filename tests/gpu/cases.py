@@ -101,6 +101,14 @@ def _collatz(n):
     return pt.while_loop(lambda state: state[0] != 1, step, (n, n * 0))[1]
 
 
+def _stencil(u):
+    def step(u, _):
+        p = pt.pad(u, ((1, 2), (1, 1)), constant_values=3)
+        return u + p[:-3, 1:-1] - p[3:, 2:] * p[1:-2, :-2], p[0, ::2]
+
+    return pt.scan(step, u, None, length=3)
+
+
 def _recurrent(w, xs):
     return pt.scan(lambda h, x: (pt.tanh(h @ w + x), h * 2), xs[0], xs)
 
@@ -118,6 +126,15 @@ PROGRAMS = {
     ),
     "bytes": (lambda x: (x + x, x > 0), lambda: (whole(300_007, dtype=np.int8),), EXACT),
     "transpose": (lambda x: pt.permute_dims(x, (2, 0, 1)) + 1, lambda: (normal(24, 64, 96),), EXACT),
+    "ragged transpose": (lambda x, y: x.mT * y, lambda: (normal(301, 250), normal(250, 301)), EXACT),
+    "channels first": (lambda x: pt.permute_dims(x, (0, 2, 1)), lambda: (whole(5, 4100, 3, dtype=np.int16),), EXACT),
+    "NaN has no size": (
+        lambda x: (abs(x) >= 0, -abs(x) < 1, pt.sqrt(x) >= 0),
+        lambda: (np.float32([np.nan, -1]),),
+        EXACT,
+    ),
+    "stencil": (_stencil, lambda: (normal(70, 52),), EXACT),
+    "slices": (lambda x: (x[17:], x[3, 9:], x[:, 40::3] + x[:, 41::3]), lambda: (normal(600, 301),), EXACT),
     "flip and pad": (lambda x: pt.pad(pt.flip(x), ((1, 2), (3, 1))) * 2, lambda: (normal(400, 401),), EXACT),
     "short rows": (pt.nn.softmax, lambda: (normal(77, 10),), CLOSE),
     "rows in registers": (pt.nn.layer_norm, lambda: (normal(130, 1100), normal(1100), normal(1, 1100)), CLOSE),
@@ -154,7 +171,7 @@ PROGRAMS = {
     "float64 product": (pt.matmul, lambda: (normal(256, 200, dtype="f8"), normal(200, 256, dtype="f8")), 1e-14),
     "float16 product": (pt.matmul, lambda: (whole(256, 200, dtype="f2"), whole(200, 256, dtype="f2")), EXACT),
     "bfloat16 product": (
-        lambda a, b: (a @ b, a @ b + 1),
+        lambda a, b: (a @ b, (a + 1) @ b + 1, a @ pt.ones_like(b), pt.broadcast_to(a[0], a.shape) @ b),
         lambda: (whole(256, 200, dtype=BFLOAT16), whole(200, 256, dtype=BFLOAT16)),
         EXACT,
     ),

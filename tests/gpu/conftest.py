@@ -1,9 +1,9 @@
 import platform
 
 import pytest
+from gpu import emulator
 
 import plait as pt
-from gpu import emulator
 
 
 def _find():

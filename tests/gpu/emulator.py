@@ -235,6 +235,6 @@ def install(patch):
     cupy = SimpleNamespace(cuda=SimpleNamespace(MemoryPool=lambda: pool, alloc_pinned_memory=bytearray))
     for name, stand_in in {"cuda": cuda, "cublas": cuda, "cupy": cupy}.items():
         patch.setattr(driver, name, lambda stand_in=stand_in: stand_in)
-    patch.setattr(Compiled, "code", property(lambda self: self.emitted[0].text("")))
+    patch.setattr(Compiled, "code", property(lambda self: self.source))
     patch.setattr(library, "_ON_DEVICE", {})
     return Gpu(0)

@@ -6,11 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from gpu.cases import DTYPES, edge_pairs, normal, whole
 
 import plait as pt
 from benchmarks.frameworks import plait as programs
 from benchmarks.workloads import WORKLOADS
-from gpu.cases import DTYPES, edge_pairs, normal, whole
 from plait.devices.gpu import driver
 
 

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 import random_programs
+from gpu.cases import DTYPES, PROGRAMS, edge_pairs, every_op, normal
 
 import plait as pt
-from gpu.cases import DTYPES, PROGRAMS, edge_pairs, every_op, normal
 
 
 def assert_agree(actual, expected, tolerance=0, name=""):

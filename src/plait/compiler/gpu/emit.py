@@ -28,7 +28,7 @@ def emit(module: Module, kernel: Kernel) -> Function:
     parameters = [f"ptr {'' if buffer in shared else marks[buffer]} {name}" for buffer, name in pointers.items()]
     f = module.function("kernel", parameters, flags="ptx_kernel")
     f.header += f' "nvvm.reqntid"="{kernel.layout.threads}"'
-    e, space, layout = DeviceEmitter(f, pointers, {}), kernel.space, kernel.layout
+    e, space, layout = DeviceEmitter(f, pointers, kernel.starts, {}), kernel.space, kernel.layout
     if kernel.guard:
         with f.when(e.load(kernel.guard, 0, 1), unlikely=True):
             f.leave()

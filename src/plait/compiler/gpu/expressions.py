@@ -1,7 +1,7 @@
 """What a GPU's expressions need beyond the CPU's: aligned vectors, narrow division and an exact remainder."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from plait.base import dims, dtypes, expr
@@ -15,9 +15,17 @@ _VECTOR_BYTES = 16
 
 
 class DeviceEmitter(Emitter):
+    def __init__(self, f: Function, pointers: Mapping[Any, str], starts: Mapping[Buffer, int], atoms: Any) -> None:
+        """Each pointer is to the element of its buffer that `starts` gives."""
+        super().__init__(f, pointers, atoms)
+        self.starts = starts
+
+    def address(self, buffer: Buffer, offset: Dim) -> str:
+        return super().address(buffer, offset - self.starts[buffer])
+
     def inner(self, atoms: dict[Any, Int]) -> "DeviceEmitter":
         """An emitter that knows what this one does, and these atoms too."""
-        result = DeviceEmitter(self.f, self.pointers, {**self._known, **atoms})
+        result = DeviceEmitter(self.f, self.pointers, self.starts, {**self._known, **atoms})
         result.lanes = self.lanes
         return result
 
@@ -54,23 +62,22 @@ class DeviceEmitter(Emitter):
         return result
 
     def _search(self, keys: Buffer, start: str, stop: str, key: str) -> str:
-        f = self.f
+        f, first = self.f, self.address(keys, 0)
         low, high = f.variable("i64", start), f.variable("i64", stop)
         with f.repeat() as go_on_if:
             go_on_if(f.compare("slt", low.get(), high.get()))
             middle = f.op(f"lshr i64 {f.add(low.get(), high.get())}, 1")
-            is_less = f.compare("slt", f.load("i64", f.at(self.pointers[keys], middle, "i64")), key)
+            is_less = f.compare("slt", f.load("i64", f.at(first, middle, "i64")), key)
             low.set(f.select(is_less, f.add(middle, 1), low.get()))
             high.set(f.select(is_less, high.get(), middle))
         return low.get()
 
     def _atom(self, atom: Atom) -> Int:
         """A GPU divides 32 bits several times faster than 64."""
-        if isinstance(atom, Quotient) and atom not in self._known and isinstance(atom.right, int):
-            if max(dims.estimate(dims.bounds(atom.left)[1]), atom.right) < 1 << 32:
-                f = self.f
-                quotient = f.op(f"udiv i32 {f.op(f'trunc i64 {self.index(atom.left)} to i32')}, {atom.right}")
-                self._known[atom] = f.op(f"zext i32 {quotient} to i64")
+        if not isinstance(atom, Quotient) or atom in self._known or dims.estimate(dims.bounds(atom.left)[1]) >> 32:
+            return super()._atom(atom)
+        f, left = self.f, self.f.op(f"trunc i64 {self.index(atom.left)} to i32")
+        self._known[atom] = f.op(f"zext i32 {f.op(f'udiv i32 {left}, {atom.right}')} to i64")
         return super()._atom(atom)
 
     def _in_each_lane(self, position: Dim, lanes: int) -> list[Int]:
@@ -85,7 +92,7 @@ class DeviceEmitter(Emitter):
         """One pointer and its alignment if the lanes are neighbours in memory, else a pointer for each."""
         size = buffer.dtype.itemsize
         if self._step(offset, lanes) != 1:
-            places = self._in_each_lane(offset, lanes)
+            places = self._in_each_lane(offset - self.starts[buffer], lanes)
             return [self.f.at(self.pointers[buffer], place, memory_type(buffer.dtype)) for place in places], size
         factors = [lanes, *dims.terms(dims.substitute(offset, {self.lanes.var: 0}) if lanes > 1 else 0).values()]
         part = buffer

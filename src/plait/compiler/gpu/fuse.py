@@ -66,7 +66,8 @@ def fuse(steps: list[Step], kept: set[Buffer], guard: Buffer | None = None) -> l
             made = {stage.out: level[stage] for stage in stages if len(stage.axes) == 2}
             local -= {b for stage in stages for b in stage.reads if made.get(b, level[stage]) != level[stage]}
         overwrites = any(stage.out.overwrites for stage in stages)
-        result.append(Kernel(tuple(stages), space, layout, frozenset(local), guard if overwrites else None))
+        if len(local) < len(stages):
+            result.append(Kernel(tuple(stages), space, layout, frozenset(local), guard if overwrites else None))
     return result
 
 
@@ -121,7 +122,7 @@ def _is_safe(stages: list[Stage], space: Space) -> bool:
         return False
     for stage in stages:
         for buffer, position in (load.attr for load in stage.loads):
-            if writer := writers.get(buffer) or replacers.get(buffer):
-                if position != writer.offset or (len(writer.axes) == 2 and not has_columns(stage)):
-                    return False
+            writer = writers.get(buffer) or replacers.get(buffer)
+            if writer and (position != writer.offset or (len(writer.axes) == 2 and not has_columns(stage))):
+                return False
     return True

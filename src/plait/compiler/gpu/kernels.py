@@ -11,6 +11,7 @@ from plait.compiler.program import Buffer, Stage, Step
 
 WARP = 32
 _BLOCK = 256
+_MAX_LANES = 8
 _BUSY = 1 << 17  # threads that keep a large GPU busy. A constant, so that sums have the same bits on every GPU
 _HELD = 24  # the most elements of a row that one thread keeps in registers
 _MAX_VECTOR_COST = 400  # beyond this, memory is not the limit and vectors only lengthen the code
@@ -47,6 +48,17 @@ class Kernel(Step):
     @cached_property
     def writes(self) -> list[Buffer]:
         return [stage.out for stage in self.stages if stage.out not in self.local]
+
+    @cached_property
+    def starts(self) -> dict[Buffer, int]:
+        """The element that each parameter points to, so that slices which differ only in that can share code."""
+        places = [load.attr for stage in self.stages for load in stage.loads] + [(s.out, s.offset) for s in self.stages]
+        first = {buffer: dims.terms(position).get((), 0) // _MAX_LANES * _MAX_LANES for buffer, position in places}
+        return {buffer: max(0, first.get(buffer, 0)) for buffer in self.writes + self.reads}
+
+    @property
+    def parameters(self) -> list[tuple[Buffer, int]]:
+        return list(self.starts.items())
 
     def __str__(self) -> str:
         space, layout = self.space, self.layout
@@ -95,7 +107,7 @@ def _lanes(stages: Sequence[Stage], space: Space) -> int:
     var = space.row if space.across else space.column
     places = [load.attr for stage in stages for load in stage.loads] + [(s.out, s.offset) for s in stages]
     sizes = [buffer.dtype.itemsize for buffer, position in places if var in dims.unknowns(position)]
-    lanes = 4 if max(sizes, default=4) >= 4 else 8
+    lanes = 4 if max(sizes, default=4) >= 4 else _MAX_LANES
     points = space.rows * space.columns
     while lanes > 1 and (points < lanes * _BUSY // 4 or (space.columns > 1 and var.extent % lanes)):
         lanes //= 2

@@ -13,6 +13,7 @@ from plait.compiler.gpu.emit import emit
 from plait.compiler.gpu.fuse import fuse
 from plait.compiler.gpu.kernels import Kernel
 from plait.compiler.gpu.products import Product
+from plait.compiler.gpu.rewrites import rewrite
 from plait.compiler.gpu.schedule import Scheduler, Verdict
 from plait.compiler.llvm import jit
 from plait.compiler.llvm.builder import Module
@@ -44,7 +45,7 @@ class Compiled:
         self.kernels = [step for step in all_steps(self.program.steps) if isinstance(step, Kernel | Product)]
 
     def _schedule(self, reusable: Mapping[int, int]) -> Program:
-        lowered, self.mailbox = lower(self.graph, reusable), Buffer("mailbox", 0, dtypes.int64)
+        lowered, self.mailbox = lower(rewrite(self.graph), reusable), Buffer("mailbox", 0, dtypes.int64)
         scheduler = Scheduler(self.mailbox)
         steps = fuse(scheduler.run(lowered.steps), set(lowered.outputs), scheduler.failed)
         return dataclasses.replace(lowered, steps=steps)
@@ -73,9 +74,16 @@ class Compiled:
         return module, names
 
     @cached_property
+    def source(self) -> str:
+        """The LLVM IR."""
+        return self.emitted[0].text("")
+
+    @cached_property
     def code(self) -> str:
-        ptx = jit.translate(self.emitted[0].text(""), "nvptx64-nvidia-cuda", self.target, assembly=True)
-        return re.sub(r"[ \t]*//.*", "", ptx.decode())
+        ptx = jit.translate(self.source, "nvptx64-nvidia-cuda", self.target, assembly=True).decode()
+        # The assembler of CUDA 13.0 takes `abs(x) >= 0` to hold even for NaN, unless the sign is cleared as a bit.
+        ptx = re.sub(r"\babs\.f32(\s[^;]*);", r"and.b32\1, 0x7FFFFFFF;", ptx)
+        return re.sub(r"[ \t]*//.*", "", ptx)
 
 
 def _overwrites_at_once(program: Program) -> bool:

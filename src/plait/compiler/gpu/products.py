@@ -53,19 +53,28 @@ class Product(Step):
     def writes(self) -> list[Buffer]:
         return [self.out.buffer]
 
+    @property
+    def parameters(self) -> list[tuple[Buffer, int]]:
+        """Each buffer, and the element of it that cuBLAS is pointed to."""
+        return [(matrix.buffer, matrix.start) for matrix in (self.out, self.a, self.b)]
+
     def __str__(self) -> str:
         return f"cuBLAS {self.out} = {self.a} @ {self.b}, {self.batch} of {self.m} x {self.k} x {self.n}"
+
+
+def suits_cublas(batch: int, m: int, n: int, k: int) -> bool:
+    return batch * m * n * k >= _LEAST_WORK and min(m, n, k) >= _LEAST_SIDE and max(batch, m, n, k) <= _MAX_SIDE
 
 
 def add_product(scheduler: "Scheduler", stage: Stage) -> bool:
     """Schedule the stage if it is a product that suits cuBLAS, and say whether it was."""
     parts = contraction.match(stage)
-    if parts is None or stage.value.dtype.kind != "float" or count(stage.axes + stage.over) < _LEAST_WORK:
+    if parts is None or stage.value.dtype.kind != "float":
         return False
     tall = [var for var in parts.batch if parts.b.unknowns.isdisjoint(parts.batch[parts.batch.index(var) :])]
     groups = parts.batch[: len(parts.batch) - len(tall)], (*tall, parts.m), (parts.n,), (parts.k,)
     sizes = list(map(count, groups))
-    if min(sizes[1:]) < _LEAST_SIDE or max(sizes) > _MAX_SIDE:
+    if not suits_cublas(*sizes):
         return False
     batch, m, n, k = (Var(f"product {name}", size) for name, size in zip("bmnk", sizes, strict=True))
     bindings = {}

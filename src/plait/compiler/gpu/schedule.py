@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
@@ -13,13 +14,14 @@ from plait.compiler.axes import normalize
 from plait.compiler.gpu import forms
 from plait.compiler.gpu.kernels import wanted_splits
 from plait.compiler.gpu.products import add_product
-from plait.compiler.gpu.spaces import count, flat, space_of
+from plait.compiler.gpu.spaces import count, flat, gaps, space_of
 from plait.compiler.gpu.updates import add_update
 from plait.compiler.order import hoist_invariants
 from plait.compiler.program import PASSED, Buffer, Raise, Stage, Step
 
 _RUN = 32  # of a long running sum, the terms that one thread takes
 _ENOUGH_ROWS = 1 << 15
+_TILE = 32
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,7 +92,7 @@ class Scheduler:
         """Schedule a stage whose points write to different places."""
         if stage.over and count(stage.over) == 1:
             stage = _without_reduction(stage)
-        stage = normalize(stage)
+        stage = _in_tiles(normalize(stage))
         space = space_of(stage)
         splits = wanted_splits(space) if stage.over and forms.is_plain(stage) else 1
         if splits > 1:
@@ -123,6 +125,28 @@ class Scheduler:
         carried = expr.select(starts, expr.load(running, previous), neutral)
         value = forms.only_if(expr.index(position) < length, carried.apply(stage.combine or "", term))
         self.steps.append(normalize(dataclasses.replace(inside, value=value, axes=axes, over=(step,))))
+
+
+def _in_tiles(stage: Stage) -> Stage:
+    """A transposition goes square by square, so that a block uses the whole of each cache line that it loads.
+
+    The last square along an axis overlaps the one before it, and writes the same values there again.
+    """
+    if stage.over or len(stage.axes) < 2 or stage.out.overwrites or not forms.is_plain(stage):
+        return stage
+    *outer, written = stage.axes
+    read = min(outer, key=lambda var: gaps(stage, var))
+    is_read = any(dims.stride(load.position, read) == 1 != dims.stride(load.position, written) for load in stage.loads)
+    if not is_read or 2 * gaps(stage, written) < max(count(stage.axes), _ENOUGH_ROWS) or count([written]) < _TILE:
+        return stage
+    squares, insides, bindings = [], [], {}
+    for var in (read, written):
+        length = count([var])
+        side, unit = min(_TILE, length), math.gcd(length, 8)
+        square, inside = Var(f"{var} square", -(-length // side)), Var(f"{var} inside", side)
+        bindings[var] = dims.least(square.dim * (side // unit), (length - side) // unit) * unit + inside.dim
+        squares, insides = [*squares, square], [*insides, inside]
+    return stage.substituted(bindings, (*[var for var in outer if var is not read], *squares, *insides), ())
 
 
 def _without_reduction(stage: Stage) -> Stage:

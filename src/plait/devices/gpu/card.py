@@ -9,11 +9,12 @@ import threading
 import weakref
 from collections.abc import Callable
 from ctypes import byref, c_size_t, c_void_p
-from typing import Any
+from functools import partial
+from typing import Any, NoReturn
 
 import numpy as np
 
-from plait.base.cache import cached_property
+from plait.base.cache import Cache, cached_property
 from plait.base.errors import FailedPrecondition, NotFound, ResourceExhausted
 from plait.devices.gpu import driver
 
@@ -21,6 +22,7 @@ _PIECE_BYTES = 1 << 22
 _LEAST_PINNED_BYTES = 1 << 16  # the driver stages a smaller copy by itself
 _WORKSPACE_BYTES = 1 << 25  # what NVIDIA recommends for cuBLAS on Hopper
 _MAJOR, _MINOR = 75, 76  # attributes of a device
+_SUMS_IN_FULL_PRECISION = 16  # or the parts of a split sum would be rounded to 16 bits
 _NO_TIMING, _NON_BLOCKING = 2, 1
 
 
@@ -34,24 +36,30 @@ class Card:
             n * driver.number("cuDeviceGetAttribute", a, handle) for n, a in ((10, _MAJOR), (1, _MINOR))
         )
         self._context = driver.create("cuDevicePrimaryCtxRetain", handle)
-        self._push, self._pop = driver.cuda().cuCtxPushCurrent_v2, driver.cuda().cuCtxPopCurrent_v2
-        self._lock = threading.RLock()
+        self.push = partial(driver.cuda().cuCtxPushCurrent_v2, self._context)
+        self.pop = partial(driver.cuda().cuCtxPopCurrent_v2, None)
+        self.lock = threading.RLock()
         self._garbage: list[tuple[str, c_void_p]] = []
         self.pool = driver.cupy().cuda.MemoryPool()
+        self._modules: Cache[str, Module] = Cache(256)
         self._arena: Any = None
         self._arena_bytes = 0
 
     def __enter__(self) -> None:
-        self._lock.acquire()
-        if status := self._push(self._context):
-            self._lock.release()
-            if self.is_inherited:
-                raise FailedPrecondition("a GPU cannot be used after fork; start the process with spawn")
-            driver.fail(status)
+        self.lock.acquire()
+        if status := self.push():
+            self.lock.release()
+            self.refuse(status)
 
     def __exit__(self, *error: object) -> None:
-        self._pop(None)
-        self._lock.release()
+        self.pop()
+        self.lock.release()
+
+    def refuse(self, status: int) -> NoReturn:
+        """Raise for a context that could not be made current."""
+        if self.is_inherited:
+            raise FailedPrecondition("a GPU cannot be used after fork; start the process with spawn")
+        driver.fail(status)
 
     @property
     def is_inherited(self) -> bool:
@@ -66,13 +74,14 @@ class Card:
 
     def allocate(self, size: int) -> Any:
         """CuPy's `MemoryPointer`."""
-        for is_last_try in (False, True):
-            try:
-                return self.pool.malloc(size)
-            except MemoryError:
-                if not is_last_try:
-                    self.trim()
-        raise ResourceExhausted(f"GPU:{self.index} has no memory for {size:,} more bytes")
+        try:
+            return self.pool.malloc(size)
+        except MemoryError:
+            self.trim()
+        try:
+            return self.pool.malloc(size)
+        except MemoryError:
+            raise ResourceExhausted(f"GPU:{self.index} has no memory for {size:,} more bytes") from None
 
     def arena(self, size: int) -> int:
         """Scratch memory for one run of launches. All programs share it, since their launches never overlap."""
@@ -139,9 +148,11 @@ class Card:
                 pieces[n - 1][...] = stage[: pieces[n - 1].size]
         return array
 
-    def load(self, owner: object, ptx: str) -> c_void_p:
+    def load(self, key: str, ptx: Callable[[], str]) -> "Module":
+        if found := self._modules.get(key):
+            return found
         self.sweep()
-        return self.own(owner, "cuModuleUnload", driver.create("cuModuleLoadData", ptx.encode()))
+        return self._modules.put(key, Module(self, ptx()))
 
     @cached_property
     def _workspace(self) -> Any:
@@ -150,6 +161,7 @@ class Card:
     def _new_cublas(self, stream: c_void_p | None) -> c_void_p:
         handle = c_void_p()
         driver.call_cublas("cublasCreate_v2", byref(handle))
+        driver.call_cublas("cublasSetMathMode", handle, _SUMS_IN_FULL_PRECISION)
         driver.call_cublas("cublasSetStream_v2", handle, stream)
         driver.call_cublas("cublasSetWorkspace_v2", handle, c_void_p(self._workspace.ptr), c_size_t(_WORKSPACE_BYTES))
         return handle
@@ -172,3 +184,13 @@ class Card:
         finally:
             status = driver.cuda().cuStreamEndCapture(stream, byref(graph))
         return driver.fail(status) if status else graph
+
+
+class Module:
+    """Machine code, which stays on the card as long as this object is alive."""
+
+    def __init__(self, card: Card, ptx: str) -> None:
+        self._handle = card.own(self, "cuModuleUnload", driver.create("cuModuleLoadData", ptx.encode()))
+
+    def function(self, name: str) -> c_void_p:
+        return driver.create("cuModuleGetFunction", self._handle, name.encode())

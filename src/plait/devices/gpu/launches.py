@@ -20,7 +20,7 @@ _ANY_ALGORITHM = -1
 
 
 class Launch:
-    """`addresses` are those of the step's `writes`, then of its `reads`."""
+    """`addresses` are those of the step's `parameters`."""
 
     def run(self, *addresses: int) -> None:
         raise NotImplementedError
@@ -96,12 +96,11 @@ class ProductLaunch(Launch):
             *[byref(number(1)), *described(product.b, b), *described(product.a, a)],
             *[byref(number(0)), *described(product.out, out), *[product.batch] * is_batched, compute, _ANY_ALGORITHM],
         )
-        self._starts = [each.start * each.buffer.dtype.itemsize for each in (product.out, product.a, product.b)]
         self._recordings: Cache[Sequence[int], _Recording] = Cache(64)
 
     def _call(self, addresses: Sequence[int], handle: c_void_p) -> None:
-        for pointer, address, start in zip(self._pointers, addresses, self._starts, strict=True):
-            pointer.value = address + start
+        out, a, b = self._pointers
+        out.value, a.value, b.value = addresses
         driver.call_cublas(self._name, handle, *self._arguments)
 
     def _recorded(self, addresses: Sequence[int]) -> c_void_p:

@@ -1,6 +1,7 @@
 """Calls compiled programs: finds memory for their results, and compiles again for each size that a symbol takes."""
 
 from collections.abc import Callable, Mapping, Sequence
+from itertools import starmap
 from typing import TYPE_CHECKING, Any
 
 from plait.base.cache import Cache
@@ -54,7 +55,8 @@ class Native(Executable):
         variant = self.variants.get(specs) or self.variants.put(specs, self.caller(specs))
         if self.graph.is_static:
             self.run = variant  # type: ignore[method-assign]
-        return variant(*arguments)
+        [results] = starmap(variant, [arguments])  # unlike a call, this gives an interrupt no chance to lose them
+        return results
 
     def caller(self, specs: Sequence[Spec] = ()) -> Callable[..., Any]:
         card = self.device.card
@@ -63,7 +65,7 @@ class Native(Executable):
         with card:
             runner = Runner(card, compiled, replays=not self.takes_payloads)
         source = Source(card=card, allocate=card.allocate, run=runner.run, runner=runner, references=references)
-        source.names |= {"Borrowed": Borrowed}
+        source.names |= {"Borrowed": Borrowed, "lock": card.lock, "push": card.push, "pop": card.pop}
         names = parameters = [f"a{n}" for n in range(len(program.inputs))]
         if not self.takes_payloads:
             parameters = [*[f"v{n}" for n in range(len(names))], *[f"free{out}" for out in self.reusable]]
@@ -86,7 +88,13 @@ class Native(Executable):
             arena, lines = "arena.ptr", [*lines, f"arena = allocate({runner.arena_bytes})"]
         lines.append(f"bases = [{''.join(f'{name}.ptr, ' for name in names)}{arena}, {runner.mailbox}]")
         call = ["run(bases, trips)", f"return {returned}"]
-        lines = ["with card:", *[f"    {line}" for line in lines + call * runner.is_one_piece]]
+        lines = [  # `with card`, less the calls of Python functions, which are slow and can be interrupted
+            "with lock:",
+            "    if status := push(): card.refuse(status)",
+            "    try:",
+            *[f"        {line}" for line in lines + call * runner.is_one_piece],
+            "    finally: pop()",
+        ]
         lines += call * (not runner.is_one_piece)
         source.add("trips = {}")
         if runner.overwritten:

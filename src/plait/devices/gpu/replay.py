@@ -23,12 +23,12 @@ class Call(NamedTuple):
         return [bases[base] + offset for base, offset in self.places]
 
 
-def one_by_one(calls: Sequence[Call]) -> Callable[[Sequence[int]], None]:
+def one_by_one(calls: Sequence[Call]) -> Callable[..., None]:
     source = Source()
     for call in calls:
         addresses = [f"bases[{base}]" + f" + {offset}" * bool(offset) for base, offset in call.places]
         source.add(f"{source.name(call.launch.run)}({', '.join(addresses)})")
-    return source.build(["bases"])
+    return source.build(["bases", "trips"])
 
 
 class Replay:
@@ -43,7 +43,7 @@ class Replay:
             for base, _ in call.places:
                 self.users[base].add(number)
 
-    def __call__(self, bases: Sequence[int], statuses: list[int] | None = None) -> None:
+    def __call__(self, bases: Sequence[int], trips: object, statuses: list[int] | None = None) -> None:
         """The launch's status is added to `statuses` in a way that no interrupt can come between the two."""
         if bases != self.bases:
             old, self.bases = self.bases, [-1] * len(bases)  # so that an interrupt leaves every node to be moved

@@ -15,7 +15,7 @@ from plait.compiler.gpu.pipeline import Compiled, is_launch
 from plait.compiler.gpu.products import Product
 from plait.compiler.gpu.schedule import Verdict
 from plait.compiler.program import PASSED, Branch, Buffer, LibraryCall, Loop, Step, all_steps
-from plait.devices.gpu import driver, library
+from plait.devices.gpu import library
 from plait.devices.gpu.card import Card
 from plait.devices.gpu.launches import KernelLaunch, Launch, ProductLaunch, Signal
 from plait.devices.gpu.replay import Call, Replay, one_by_one
@@ -44,13 +44,12 @@ class Runner:
         self.witnesses = card.pinned(8 * dims.estimate(compiled.mailbox.size or 1)).view(np.int64)
         self.mailbox = self.witnesses.ctypes.data
         names = compiled.emitted[1]
-        module = card.load(self, compiled.code) if names else None
+        self.module = module = card.load(compiled.source, lambda: compiled.code) if names else None
         self.launches: dict[Step, Launch] = {}
         for step in compiled.kernels:
             if isinstance(step, Kernel):
-                self.launches[step] = KernelLaunch(
-                    step, driver.create("cuModuleGetFunction", module, names[step].encode())
-                )
+                assert module
+                self.launches[step] = KernelLaunch(step, module.function(names[step]))
             else:
                 self.launches[step] = ProductLaunch(card, step)
         self.is_one_piece = all(_launch_count(step) is not None for step in program.steps)
@@ -101,15 +100,16 @@ class Runner:
         verdicts = [step for step, _ in steps if isinstance(step, Verdict)]
         signal = Signal(self.card) if verdicts else None
 
-        def place(buffer: Buffer, known: Trips) -> tuple[int, int]:
+        def place(buffer: Buffer, start: int, known: Trips) -> tuple[int, int]:
             base, offset = self._place(buffer, known)
+            offset += start * buffer.dtype.itemsize
             if isinstance(offset, int):
                 return base, offset
             return moving.setdefault((base, offset), self.arena_slot + 2 + len(moving)), 0
 
         for step, known in steps:
-            if not isinstance(step, Verdict):
-                places = [place(buffer, known) for buffer in step.writes + step.reads]
+            if isinstance(step, Kernel | Product):
+                places = [place(buffer, start, known) for buffer, start in step.parameters]
                 writes = self._pieces_of(step.writes) + ["cuBLAS's workspace"] * isinstance(step, Product)
                 calls.append(Call(self.launches[step], places, self._pieces_of(step.reads), writes))
             elif signal and step is verdicts[-1]:
@@ -124,9 +124,9 @@ class Runner:
             if moving:
                 bases = bases + [bases[base] + cast(int, dims.substitute(offset, trips)) for base, offset in moving]
             if overwrites:
-                launch(bases, trips.setdefault(_OVERWRITING, ([], first_error))[0])
+                launch(bases, trips, trips.setdefault(_OVERWRITING, ([], first_error))[0])
             else:
-                launch(bases)
+                launch(bases, trips)
             if signal and (error := first_error()):
                 trips.pop(_OVERWRITING, None)
                 raise error
@@ -135,7 +135,9 @@ class Runner:
             with card:
                 run(bases, trips)
 
-        return run if self.is_one_piece else run_alone
+        if not self.is_one_piece:
+            return run_alone
+        return run if overwrites or signal else launch
 
     def _host_step(self, step: Step, known: Trips) -> Action:
         card = self.card
