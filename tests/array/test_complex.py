@@ -32,6 +32,20 @@ def test_loops_branches_and_variables_hold_complex_numbers():
     assert compiled.lower(z, factors).kernels
 
 
+@pytest.mark.parametrize(
+    ("f", "z", "wanted"),
+    [
+        (pt.expm1, complex(inf, 0), complex(inf, 0)),
+        (pt.expm1, complex(-inf, 0), complex(-1, 0)),
+        (pt.expm1, complex(-0.0, 0), 0j),
+        (pt.tanh, complex(inf, 2), complex(1, 0)),
+        (pt.sign, complex(-0.0, -0.0), 0j),
+    ],
+)
+def test_special_values_where_numpy_departs_from_the_standard(f, z, wanted):
+    assert repr(f(z).item()) == repr(pt.function(f)(pt.asarray(z)).item()) == repr(wanted)
+
+
 def test_compiled_arithmetic_treats_special_values_as_numpy_does():
     parts = [0.0, -0.0, 1, -2, 1e200, 1e-200, inf, nan]
     values = np.array([complex(re, im) for re in parts for im in parts])

@@ -177,6 +177,10 @@ def test_shapes_that_depend_on_values_are_eager_only(transform, f):
         transform(f)(A([[1, 2]]))
 
 
+def test_an_empty_mask_fits_any_axis():
+    assert pt.ones((2, 3))[pt.zeros(0, dtype=pt.bool)].shape == (0, 3)
+
+
 def test_a_scalar_can_be_assigned_under_a_traced_mask():
     @pt.function
     def clamp(x):

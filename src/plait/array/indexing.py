@@ -87,7 +87,10 @@ def _resolve_masks(shape: Shape, items: tuple[Any, ...]) -> tuple[Shape, tuple[A
             if item.ndim == 0:
                 sizes.insert(axis, 1)
                 item = reshape(item, 1)
-            if tuple(sizes[axis : axis + item.ndim]) != item.shape:
+            covered = sizes[axis : axis + item.ndim]
+            if len(covered) != item.ndim or any(
+                n not in (size, 0) for n, size in zip(item.shape, covered, strict=True)
+            ):
                 raise BadIndex(f"a mask of shape {item.shape} does not match the axes from {axis} on")
             result += [asarray(found, device=item.device) for found in np.nonzero(host_values(item, "a mask"))]
         else:

@@ -235,3 +235,5 @@ with scope.changed(trace=None, frame=None):  # this module may first be imported
     default = Generator()
 seed, uniform, normal, integers = default.seed, default.uniform, default.normal, default.integers
 categorical, permutation = default.categorical, default.permutation
+
+__all__ = ["Generator", "categorical", "default", "integers", "normal", "permutation", "seed", "uniform"]

@@ -33,6 +33,13 @@ def _complex_log1p(z: np.ndarray) -> np.ndarray:
     return result
 
 
+def _complex_tanh(z: np.ndarray) -> np.ndarray:
+    """At an infinite real part, the Array API gives the zero the sign of the imaginary part, and C does not."""
+    result = np.asarray(np.tanh(z))
+    np.copysign(0, z.imag, out=result.imag, where=np.isinf(z.real))
+    return result
+
+
 exp = elementwise("exp", INEXACT, np.exp, exponential.exp, [lambda x, y: y], cost=14)
 expm1 = elementwise(
     "expm1", INEXACT, np.expm1, exponential.expm1, [lambda x, y: exp(x)], cost=16, complex_kernel=_complex_expm1
@@ -103,7 +110,9 @@ hypot: Elementwise = elementwise(
 
 sinh: Elementwise = elementwise("sinh", INEXACT, np.sinh, exponential.sinh, [lambda x, y: cosh(x)], cost=26)
 cosh: Elementwise = elementwise("cosh", INEXACT, np.cosh, exponential.cosh, [lambda x, y: sinh(x)], cost=36)
-tanh: Elementwise = elementwise("tanh", INEXACT, np.tanh, exponential.tanh, [lambda x, y: sech_squared(x)], cost=22)
+tanh: Elementwise = elementwise(
+    "tanh", INEXACT, np.tanh, exponential.tanh, [lambda x, y: sech_squared(x)], cost=22, complex_kernel=_complex_tanh
+)
 asinh = elementwise(
     "asinh", INEXACT, np.arcsinh, logarithm.asinh, [_over(lambda x, y: _root_of_one_plus_square(x))], cost=50
 )
