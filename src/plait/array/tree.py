@@ -13,6 +13,8 @@ from plait.array.containers import Container, Parameters
 from plait.array.tensor import Tensor
 from plait.base.errors import InvalidArgument
 
+__all__ = ["flatten", "leaves", "map", "unflatten"]
+
 Structure = optree.PyTreeSpec
 
 MAX_DEPTH = 100

@@ -5,6 +5,23 @@ import sys
 from types import FrameType
 from typing import Self
 
+__all__ = [
+    "AlreadyExists",
+    "Cancelled",
+    "DataLoss",
+    "DeadlineExceeded",
+    "Error",
+    "FailedPrecondition",
+    "Internal",
+    "InvalidArgument",
+    "NotFound",
+    "OutOfRange",
+    "ResourceExhausted",
+    "Unauthenticated",
+    "Unavailable",
+    "Unimplemented",
+]
+
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 

@@ -47,3 +47,6 @@ def _fans(shape: Sequence[int]) -> tuple[int, int]:
         raise InvalidArgument(f"weights need an axis of inputs and one of outputs, not the shape {shape}").at("init")
     taps = math.prod(shape[:-2])
     return max(taps * shape[-2], 1), max(taps * shape[-1], 1)
+
+
+__all__ = ["glorot_normal", "glorot_uniform", "he_normal", "he_uniform", "orthogonal"]

@@ -1,6 +1,7 @@
 """Groups nests into kernels: one loop over tiles of rows, inside which each nest does its part in turn."""
 
 import dataclasses
+import itertools
 from collections import Counter
 from dataclasses import dataclass, field
 
@@ -56,7 +57,7 @@ class _Group:
 def fuse(steps: list[Step], kept: set[Buffer], target: Target, threads: int) -> list[Step]:
     """`kept` holds the buffers that are used outside these steps."""
     steps = [step.with_blocks(lambda block: fuse(block, kept, target, threads)) for step in steps]
-    groups = _group(steps, target)
+    groups = _join_small(_group(steps, target))
     users = Counter(b for group in groups for b in {b for step in group for b in step.reads + step.writes})
     local = {buffer for buffer, count in users.items() if count == 1 and buffer not in kept and not buffer.home}
     result: list[Step] = []
@@ -100,6 +101,19 @@ def _group(steps: list[Step], target: Target) -> dict[tuple[Step, ...], Dim]:
     position = {step: number for number, step in enumerate(steps)}
     groups = in_order({group: group.before for group in owner.values()})
     return {tuple(sorted(group.steps, key=position.__getitem__)): group.rows for group in groups}
+
+
+def _join_small(groups: dict[tuple[Step, ...], Dim]) -> dict[tuple[Step, ...], Dim]:
+    """Neighbours that are too small to need tiles or threads make one kernel of one row."""
+
+    def is_small(group: tuple[Step, ...]) -> bool:
+        nests = [step for step in group if isinstance(step, Nest) and not step.crosses and not step.stage.symbols]
+        return len(nests) == len(group) and sum(nest.cycles for nest in nests) < PARALLEL_CYCLES // 16
+
+    result: dict[tuple[Step, ...], Dim] = {}
+    for small, run in itertools.groupby(groups, is_small):
+        result |= {tuple(itertools.chain(*run)): 1} if small else {group: groups[group] for group in run}
+    return result
 
 
 def _shared_rows(first: Step, second: Step) -> Dim:
