@@ -5,61 +5,52 @@ import re
 from collections.abc import Sequence
 
 import onnx
-from google.protobuf.message import DecodeError
 
 from plait.array.tensor import Tensor
 from plait.base.dtypes import DType
-from plait.base.errors import DataLoss, Error, InvalidArgument, ResourceExhausted, Unimplemented
+from plait.base.errors import DataLoss, InvalidArgument, ResourceExhausted, Unimplemented
 from plait.core.spec import Spec
-from plait.formats import storage
 from plait.formats.model import Model
+from plait.formats.onnx.body import Body
 from plait.formats.onnx.parser import Parser
-from plait.formats.onnx.tensors import dtype_of
+from plait.formats.onnx.tensors import Reader, dtype_of
 from plait.formats.onnx.values import tensor, untraced
 from plait.formats.onnx.weights import Weights
+from plait.formats.onnx.wire import read_model
 from plait.formats.storage import Location
 
 
 def load(path: Location) -> Model:
     """The model in an ONNX file, with its float weights as variables."""
-    try:
-        proto = _read(path)
-        parser = Parser(path, proto.functions)
-        body = parser.model(proto)
-        specs = _input_specs([value for value in proto.graph.input if value.name in body.inputs], parser)
-        for value in proto.graph.output:
-            if value.type.WhichOneof("value") not in (None, "tensor_type"):
-                parser.lacks(f"the output {value.name!r}, which is no tensor")
-        parser.require_support()
-        del proto, parser  # and with them, one copy of the weights
-        with untraced():
-            weights = Weights(body)
-        names = list(dict.fromkeys(body.outputs))
-    except Error as error:
-        raise error.at(f"loading {path}") from None
+    with Reader(path) as reader:
+        body, specs = _parse(reader)
+    with untraced():
+        weights = Weights(body)
 
     def run(**inputs: Tensor) -> dict[str, Tensor]:
         results = body.run([inputs[name] for name in body.inputs], weights.views())
         return {name: tensor(value) for name, value in zip(body.outputs, results, strict=True)}
 
-    return Model(run, specs, names, weights.variables)
+    return Model(run, specs, list(dict.fromkeys(body.outputs)), weights.variables)
 
 
-def _read(path: Location) -> onnx.ModelProto:
-    with storage.reading(path) as file:
-        if (size := file.seek(0, os.SEEK_END)) > onnx.checker.MAXIMUM_PROTOBUF:
-            raise ResourceExhausted(
-                f"an ONNX file may have 2 GiB, not {size:,} bytes; keep its weights as external data"
-            )
-        file.seek(0)
-        try:
-            proto = onnx.ModelProto.FromString(file.read())
-        except DecodeError as error:
-            raise DataLoss(f"the file is cut short, garbled, nested too deep or no ONNX model ({error})") from None
+def _parse(reader: Reader) -> tuple[Body, dict[str, Spec | DType]]:
+    file = reader.file(reader.path)
+    if (size := file.seek(0, os.SEEK_END)) > onnx.checker.MAXIMUM_PROTOBUF:
+        raise ResourceExhausted(f"an ONNX file may have 2 GiB, not {size:,} bytes; keep its weights as external data")
+    proto = read_model(file, size)
     if not proto.graph.output or not proto.opset_import:
         lacking = "names no opset" if proto.graph.output else "has no graph with outputs"
         raise DataLoss(f"the file {lacking}, so it is cut short or no ONNX model")
-    return proto
+    parser = Parser(reader, proto.functions)
+    body = parser.model(proto)
+    fed = set(body.inputs)
+    specs = _input_specs([value for value in proto.graph.input if value.name in fed], parser)
+    for value in proto.graph.output:
+        if value.type.WhichOneof("value") not in (None, "tensor_type"):
+            parser.lacks(f"the output {value.name!r}, which is no tensor")
+    parser.require_support()
+    return body, specs
 
 
 def _input_specs(inputs: Sequence[onnx.ValueInfoProto], parser: Parser) -> dict[str, Spec | DType]:

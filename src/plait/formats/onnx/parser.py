@@ -10,6 +10,7 @@ from typing import Any, Literal
 import onnx
 from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, defs, helper
 
+from plait.base.cache import Cache
 from plait.base.dtypes import DType
 from plait.base.errors import InvalidArgument, ResourceExhausted, Unimplemented
 from plait.core.graph import MAX_NODES
@@ -17,7 +18,6 @@ from plait.formats.onnx import tensors
 from plait.formats.onnx.body import Action, Body, Node
 from plait.formats.onnx.operators import NEWEST_OPSET, OPERATORS, Operator, without_none
 from plait.formats.onnx.values import Known, Value, tensor
-from plait.formats.storage import Location
 from plait.transforms.control.public import MAX_DEPTH
 
 OLDEST_OPSET = 9
@@ -63,8 +63,8 @@ class _Place:
 class Parser:
     """Gathers all that is unsupported, so that one error can list it."""
 
-    def __init__(self, path: Location, functions: Sequence[FunctionProto] = ()) -> None:
-        self.path, self.missing, self.count = path, dict[str, None](), 0
+    def __init__(self, reader: tensors.Reader, functions: Sequence[FunctionProto] = ()) -> None:
+        self.reader, self.missing, self.count = reader, dict[str, None](), 0
         self.functions = {(_domain(f.domain), f.name, f.overload): f for f in functions}
 
     def model(self, model: onnx.ModelProto) -> Body:
@@ -102,11 +102,11 @@ class Parser:
         widened = {name for node in graph.node for name in node.input} - exact - {out.name for out in graph.output}
         for proto in graph.initializer:
             try:
-                stored[proto.name] = Known(tensors.read(proto, self.path, proto.name in widened))
+                stored[proto.name] = Known(self.reader.dense(proto, proto.name in widened))
             except Unimplemented as error:
                 self.lacks(error)
         for sparse in graph.sparse_initializer:
-            stored[sparse.values.name] = Known(tensors.read_sparse(sparse, self.path))
+            stored[sparse.values.name] = Known(self.reader.sparse(sparse))
         inputs = [value.name for value in graph.input if place.depth or value.name not in stored]
         return self._body(inputs, graph.node, [value.name for value in graph.output], place, stored)
 
@@ -120,9 +120,9 @@ class Parser:
     ) -> Body:
         nodes = []
         for proto in protos:
-            if (count := self.count + 1) > MAX_NODES:
+            self.count += 1
+            if self.count > MAX_NODES:
                 raise ResourceExhausted(f"a graph may hold {MAX_NODES:,} nodes")
-            self.count = count
             try:
                 nodes.append(self._node(proto, place))
             except Unimplemented as error:
@@ -140,7 +140,7 @@ class Parser:
             return Node(kind, proto.name, inputs, outputs, attrs, action)
 
         if function := self.functions.get(_key(proto)):
-            return node(self._function(function, given, place), {})
+            return node(self._function(function, given, outputs, place), {})
         domain = _domain(proto.domain)
         if domain not in place.opsets:
             raise InvalidArgument(f"the operator {kind!r} is of the domain {domain!r}, which the file does not import")
@@ -162,11 +162,15 @@ class Parser:
                 except Unimplemented as error:
                     self.lacks(f"{kind} with {error}")
             return node(operator, attrs)
-        if versions := [v for v in schema.function_opset_versions if v <= opset]:  # type: ignore[attr-defined]
-            function = FunctionProto.FromString(schema.get_function_with_opset_version(max(versions)))  # type: ignore[attr-defined]
-            return node(self._function(function, given, place), {})
-        if versions := [v for v in schema.context_dependent_function_opset_versions if v <= opset]:  # type: ignore[attr-defined]
-            return node(_TypedCall(schema, max(versions), inputs, outputs, given, place, self), {})
+        if version := _nearest(schema.function_opset_versions, opset):
+            function = FunctionProto.FromString(schema.get_function_with_opset_version(version))
+            return node(self._function(function, given, outputs, place), {})
+        if version := _nearest(schema.context_dependent_function_opset_versions, opset):
+            whole = NodeProto(op_type=kind, domain=domain, input=inputs, output=outputs)
+            for name, attribute in given.items():
+                whole.attribute.append(attribute)
+                whole.attribute[-1].name = name
+            return node(_TypedCall(schema, version, whole, _Place(place.opsets, depth=place.depth), self.reader), {})
         raise Unimplemented(f"the operator {_full_name(domain, kind)}")
 
     def _complete(self, schema: defs.OpSchema, given: Attributes) -> dict[str, AttributeProto]:
@@ -190,9 +194,9 @@ class Parser:
             case AttributeProto.GRAPH:
                 return self._graph(proto.g, place.inner())
             case AttributeProto.TENSOR:
-                return Known(tensors.read(proto.t, self.path))
+                return Known(self.reader.dense(proto.t))
             case AttributeProto.SPARSE_TENSOR:
-                return Known(tensors.read_sparse(proto.sparse_tensor, self.path))
+                return Known(self.reader.sparse(proto.sparse_tensor))
             case AttributeProto.TYPE_PROTO:
                 return None
         value = helper.get_attribute_value(proto)
@@ -209,10 +213,11 @@ class Parser:
             return items if is_list else items[0]
         return value
 
-    def _function(self, function: FunctionProto, given: Attributes, place: _Place) -> "Call":
+    def _function(self, function: FunctionProto, given: Attributes, asked: Sequence[str], place: _Place) -> "Call":
         attributes = {**{default.name: default for default in function.attribute_proto}, **given}
         inner = place.inner(opsets_of(function), attributes)
-        body = self._body(list(function.input), function.node, list(function.output), inner, {})
+        outputs = [own if name else "" for own, name in zip(function.output, asked, strict=False)]
+        body = self._body(list(function.input), function.node, outputs, inner, {"": None})
         if body.free and not self.missing:
             raise InvalidArgument(f"the function {function.name!r} uses {body.free[0]!r}, which nothing defines")
         return Call(body)
@@ -226,48 +231,43 @@ class Call:
         return self.body.run([*inputs, *[None] * (len(self.body.inputs) - len(inputs))])
 
 
+@dataclass
 class _TypedCall:
     """An operator whose function body ONNX writes to suit its attributes and the types of its inputs."""
 
-    def __init__(
-        self,
-        schema: defs.OpSchema,
-        version: int,
-        inputs: list[str],
-        outputs: list[str],
-        given: Attributes,
-        place: _Place,
-        parser: Parser,
-    ) -> None:
-        self.schema, self.version, self.place = schema, version, _Place(place.opsets, depth=place.depth)
-        node = NodeProto(op_type=schema.name, domain=schema.domain, input=inputs, output=outputs)
-        for name, attribute in given.items():
-            node.attribute.add().CopyFrom(attribute)
-            node.attribute[-1].name = name
-        self.node, self.path, self.calls = node, parser.path, dict[tuple[bytes, ...], Call]()
+    schema: Any
+    version: int
+    node: NodeProto
+    place: _Place
+    reader: tensors.Reader
+    calls: Cache[tuple[bytes, ...], Call] = field(default_factory=lambda: Cache(16))
 
     def __call__(self, inputs: list[Value], attrs: dict[str, Any]) -> Sequence[Value]:
         types = tuple(b"" if x is None else _type_of(x if isinstance(x, Known) else tensor(x)) for x in inputs)
-        if types not in self.calls:
-            write = self.schema.get_context_dependent_function_with_opset_version  # type: ignore[attr-defined]
-            try:
-                text = write(self.version, self.node.SerializeToString(), list(types))
-            except (RuntimeError, onnx.shape_inference.InferenceError) as error:
-                raise InvalidArgument(str(error)) from None
-            if not text:
-                raise Unimplemented("ONNX defines no function for these attributes and types")
-            parser = Parser(self.path)
-            call = parser._function(
-                FunctionProto.FromString(text), {a.name: a for a in self.node.attribute}, self.place
-            )
-            parser.require_support()
-            self.calls[types] = call
-        return self.calls[types](inputs, attrs)
+        return (self.calls.get(types) or self.calls.put(types, self._written_for(types)))(inputs, attrs)
+
+    def _written_for(self, types: tuple[bytes, ...]) -> Call:
+        write = self.schema.get_context_dependent_function_with_opset_version
+        try:
+            text = write(self.version, self.node.SerializeToString(), list(types))
+        except (RuntimeError, onnx.shape_inference.InferenceError) as error:
+            raise InvalidArgument(str(error)) from None
+        if not text:
+            raise Unimplemented("ONNX defines no function for these attributes and types")
+        parser, given = Parser(self.reader), {attribute.name: attribute for attribute in self.node.attribute}
+        call = parser._function(FunctionProto.FromString(text), given, self.node.output, self.place)
+        parser.require_support()
+        return call
 
 
 def _type_of(x: Any) -> bytes:
     shape = [size if isinstance(size, int) else None for size in x.shape]
     return helper.make_tensor_type_proto(tensors.CODES[x.dtype], shape).SerializeToString()
+
+
+def _nearest(versions: list[int], opset: int) -> int | None:
+    """Of the opsets in which a schema's body is written, the one to read."""
+    return max((version for version in versions if version <= opset), default=min(versions, default=None))
 
 
 def _trimmed(names: Iterable[str]) -> list[str]:
@@ -281,7 +281,7 @@ def _full_name(domain: str, kind: str) -> str:
     return repr(f"{domain}.{kind}" if domain else kind)
 
 
-def _schema(domain: str, kind: str, opset: int) -> defs.OpSchema:
+def _schema(domain: str, kind: str, opset: int) -> Any:
     if not domain and opset > defs.onnx_opset_version():
         raise Unimplemented(
             f"opset {opset}, since the onnx package that is installed knows {defs.onnx_opset_version()}"
@@ -294,7 +294,7 @@ def _schema(domain: str, kind: str, opset: int) -> defs.OpSchema:
 
 
 @cache
-def _known_schema(domain: str, kind: str, opset: int) -> defs.OpSchema:
+def _known_schema(domain: str, kind: str, opset: int) -> Any:
     schema = defs.get_schema(kind, opset, domain)
     if not domain and schema.since_version < defs.get_schema(kind, max(opset, OLDEST_OPSET)).since_version:
         raise Unimplemented(f"{kind} as it was before opset {OLDEST_OPSET}")

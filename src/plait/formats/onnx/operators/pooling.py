@@ -5,6 +5,8 @@ from plait.array.creation import positions
 from plait.array.statistics import in_full_precision
 from plait.array.tensor import Tensor
 from plait.base import dims
+from plait.base.dims import Dim
+from plait.base.errors import Unimplemented
 from plait.formats.onnx.operators.indexing import scatter_elements
 from plait.formats.onnx.operators.registry import Sizes, operator
 from plait.formats.onnx.operators.windows import AutoPad, Ints, Layout, channels_first, channels_last, padded
@@ -15,13 +17,14 @@ class _Pool:
     def __init__(self, x: Tensor, layout: Layout, auto_pad: str, ceil_mode: int) -> None:
         self.x, self.layout = channels_last(x), layout
         self.pads = layout.padding(self.x, auto_pad)
-        self.reach = list(self.pads)
-        """The padding, with room for a last window that hangs over it."""
         self.taps = tuple(range(-1 - layout.rank, -1))
+        self.overhang: list[tuple[Dim, Dim]] = [(0, 0)] * layout.rank
+        """How far the last window reaches beyond the padding."""
         for axis, (before, after) in enumerate(self.pads if ceil_mode and auto_pad == "NOTSET" else ()):
             length, span, step = x.shape[axis + 2] + before, layout.spans[axis], layout.strides[axis]
             last = dims.least(dims.ceil_divide(length + after - span, step), (length - 1) // step)
-            self.reach[axis] = (before, dims.greatest(last * step + span - length, 0))
+            self.overhang[axis] = (0, dims.greatest(last * step + span - length - after, 0))
+        self.reach = [(pair[0], pair[1] + more) for pair, (_, more) in zip(self.pads, self.overhang, strict=True)]
 
     def windows(self, x: Tensor, fill: float = 0) -> Tensor:
         return self.layout.of(padded(x, self.reach, fill))
@@ -68,13 +71,13 @@ def average_pool(
 ) -> Tensor:
     x, dtype = in_full_precision(x)
     pool = _Pool(x, Layout(kernel_shape, strides, dilations, pads), auto_pad, ceil_mode)
-    counted = pool.pads if count_include_pad else [(0, 0)] * pool.layout.rank
-    inside = [dims.least(pair[1], reach[1]) for pair, reach in zip(counted, pool.reach, strict=True)]
-    space = [size + pair[0] + after for size, pair, after in zip(x.shape[2:], counted, inside, strict=True)]
-    rest = [
-        (reach[0] - pair[0], reach[1] - after) for reach, pair, after in zip(pool.reach, counted, inside, strict=True)
-    ]
-    counts = pt.sum(pool.layout.of(padded(pt.ones((1, *space, 1), dtype=x.dtype), rest)), pool.taps)
+    counted, uncounted = pool.pads, pool.overhang
+    if not count_include_pad:
+        counted, uncounted = [], pool.reach
+    elif max(pool.layout.dilations) > 1 and any(after != 0 for _, after in pool.overhang):
+        raise Unimplemented("runtimes disagree on how to count a dilated window that ceil_mode lets overhang the pads")
+    ones = padded(padded(pt.ones((1, *x.shape[2:], 1), dtype=x.dtype), counted, 1), uncounted)
+    counts = pt.sum(pool.layout.of(ones), pool.taps)
     return channels_first(pt.sum(pool.windows(pool.x), pool.taps) / counts).astype(dtype)
 
 

@@ -19,9 +19,9 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
 def gemm(
     a: Tensor, b: Tensor, c: Tensor | None = None, *, alpha: float, beta: float, transA: int, transB: int
 ) -> Tensor:
-    if a.ndim != 2 or b.ndim != 2:
+    if not a.ndim or b.ndim != 2:
         raise InvalidArgument(f"it multiplies matrices, not the shapes {a.shape} and {b.shape}")
-    result = matmul(a.mT if transA else a, b.mT if transB else b)
+    result = matmul(a.mT if transA and a.ndim > 1 else a, b.mT if transB else b)
     result = result if alpha == 1 else result * alpha
     if c is not None and beta != 0:
         result = pt.add(*matched(result, c if beta == 1 else c * beta))

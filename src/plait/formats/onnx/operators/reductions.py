@@ -13,6 +13,7 @@ from plait.formats.onnx.operators.registry import Number, Numbers, Size, operato
 from plait.formats.onnx.operators.shapes import flatten
 from plait.formats.onnx.sizes import assume_at_most
 from plait.formats.onnx.values import extremes
+from plait.nn.activations import below_the_top
 
 Axes = tuple[int, ...]
 
@@ -89,6 +90,14 @@ def _along_rows(fn: Callable[[Tensor, int], Tensor]) -> Callable[..., Tensor]:
     return apply
 
 
+def _log_softmax(x: Tensor, axis: int) -> Tensor:
+    """ONNX expects the logarithm of a share near 1 to be accurate too, so the top's own 1 stays out of the sum."""
+    shifted = below_the_top(x.astype(x.dtype.widened), axis)
+    is_top = shifted == 0
+    rest = pt.sum(pt.exp(shifted) - is_top, axis, keepdims=True) + (pt.sum(is_top, axis, keepdims=True) - 1)
+    return (shifted - pt.log1p(rest)).astype(x.dtype)
+
+
 def _hardmax(x: Tensor, axis: int) -> Tensor:
     return (positions(x.shape, axis) == pt.argmax(x, axis, keepdims=True)).astype(x.dtype)
 
@@ -100,7 +109,7 @@ operator("ArgMin")(_locating(pt.argmin))
 operator("CumSum")(_running(pt.cumulative_sum))
 operator("CumProd")(_running(pt.cumulative_prod))
 operator("Softmax")(_along_rows(pt.nn.softmax))
-operator("LogSoftmax")(_along_rows(pt.nn.log_softmax))
+operator("LogSoftmax")(_along_rows(_log_softmax))
 operator("Hardmax")(_along_rows(_hardmax))
 
 

@@ -144,15 +144,22 @@ def pad(
     *,
     mode: Literal["constant", "edge", "reflect", "wrap"],
 ) -> Tensor:
-    axes, widths = as_axes(axes, x.ndim), [(0, 0)] * x.ndim
+    axes, widths, crops = as_axes(axes, x.ndim), [(0, 0)] * x.ndim, {}
     for axis, *pair in zip(axes, pads[: len(axes)], pads[len(axes) :], strict=True):
-        before, after = (-width if is_negative(width) else 0 for width in pair)  # a negative width removes elements
-        if (before, after) != (0, 0):
-            x = part_of(x, axis, before, x.shape[axis] - before - after)
+        crops[axis] = before, after = [-width if is_negative(width) else 0 for width in pair]
         widths[axis] = (pair[0] + before, pair[1] + after)
+
+    def cropped(y: Tensor) -> Tensor:
+        for axis, (before, after) in crops.items():
+            if (before, after) != (0, 0):
+                y = part_of(y, axis, before, y.shape[axis] - before - after)
+        return y
+
+    if mode != "constant":
+        return pt.pad(cropped(x), widths, mode)
     if isinstance(value, Tensor):
         value = value.reshape(()) if value.size != 0 else None
-    return pt.pad(x, widths, mode, constant_values=value if mode == "constant" else None)
+    return cropped(pt.pad(x, widths, constant_values=value) if any(pair != (0, 0) for pair in widths) else x)
 
 
 @operator("DepthToSpace")

@@ -2,7 +2,6 @@
 
 import plait as pt
 from plait.array.convert import as_axis
-from plait.array.statistics import in_full_precision
 from plait.array.tensor import Tensor
 from plait.formats.onnx.operators.registry import Number, operator
 from plait.nn.windows import sliding_windows
@@ -11,7 +10,7 @@ from plait.primitives.complex_parts import from_parts
 
 @operator("DFT")
 def fourier(x: Tensor, length: Number = None, axis: Number = None, *, inverse: int, onesided: int) -> Tensor:
-    x, dtype = in_full_precision(x)
+    x, dtype = x.astype(pt.float64), x.dtype  # ONNX expects each coefficient to be right, the tiny ones too
     axis = as_axis(-2 if axis is None else axis, x.ndim)
     signal = x[..., 0] if x.shape[-1] < 2 else Tensor(from_parts(x[..., 0]._value, x[..., 1]._value))
     if inverse and onesided:
