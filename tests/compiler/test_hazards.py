@@ -106,6 +106,23 @@ def test_slices_of_slices_of_a_named_size():
         assert g(pt.arange(float(size))).tolist() == list(range(40, size - 40))
 
 
+def test_strides_upon_strides_of_a_named_size_work_or_are_refused():
+    def halve(x):
+        for _ in range(5):
+            x = pt.nn.conv2d(x, pt.ones((3, 3, 1, 1)), stride=2)
+        return x
+
+    def thin(x):
+        for _ in range(30):
+            x = x[1:-1:2][::-1]
+        return x
+
+    x = pt.ones((1, 70, 45, 1))
+    assert_array_equal(pt.function(halve, signature=[pt.Spec((1, "h", "w", 1), pt.float32)])(x), halve(x))
+    with pytest.raises(pt.errors.ResourceExhausted, match="too complicated"):
+        pt.function(thin, signature=[N])(pt.ones(9))
+
+
 def test_a_long_chain_of_views():
     def shuffle(x):
         for _ in range(100):

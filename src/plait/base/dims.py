@@ -16,6 +16,9 @@ from typing import Any, TypeAlias
 from plait.base.errors import FailedPrecondition, ResourceExhausted, is_ours
 from plait.base.interned import Interned
 
+_MAX_PROOF_STEPS = 5  # each may double the work
+_MAX_TEXT = 20_000  # of one atom, which each slice of a slice with a step can make several times longer
+
 _NOTHING: frozenset[Any] = frozenset()
 _steps_left: ContextVar[list[int] | None] = ContextVar("plait_algebra_steps", default=None)
 
@@ -94,6 +97,8 @@ class Pair(Atom):
     def _build(self, left: Dim, right: Dim) -> None:
         self.left, self.right, self.text = left, right, self.FORMAT.format(left, right)
         _spend(len(self.text) // 16)
+        if len(self.text) > _MAX_TEXT:
+            raise ResourceExhausted("a size made from a named one is too complicated; fix that size in the signature")
         self.unknowns = unknowns(left) | unknowns(right)
         self.varies = any(atom.varies for side in (left, right) for atom in atoms(side))
 
@@ -299,20 +304,29 @@ def bounds(dim: Dim) -> tuple[Dim, Dim]:
 
 def surely_at_most(a: Dim, b: Dim) -> bool:
     """Whether `a <= b` can be shown for every value of every atom."""
-    gap = b - a
+    return _is_never_negative(b - a, _MAX_PROOF_STEPS)
+
+
+def _is_never_negative(gap: Dim, steps: int) -> bool:
     if isinstance(gap, int):
         return gap >= 0
     if all(factor > 0 for factor in gap.terms.values()):
         return True
     if any(atom.varies for term in gap.terms for atom in term):
-        return surely_at_most(0, bounds(gap)[0])
-    for term, factor in gap.terms.items():
-        if factor < 0 and len(term) == 1 and isinstance(atom := term[0], Pair):
-            rest = gap - atom.dim * factor
-            if isinstance(atom, Least):
-                return any(surely_at_most(side * -factor, rest) for side in (atom.left, atom.right))
-            return isinstance(atom.right, int) and surely_at_most(atom.left * -factor, rest * atom.right)
-    return False
+        return _is_never_negative(bounds(gap)[0], steps)
+    pairs = [(term[0], factor) for term, factor in gap.terms.items() if len(term) == 1 and isinstance(term[0], Pair)]
+    if not pairs or not steps:
+        return False
+    atom, factor = max(pairs, key=lambda pair: (len(pair[0].text), pair[0].text))  # one that no other holds
+    rest = gap - atom.dim * factor
+    if isinstance(atom, Least):
+        sides = (_is_never_negative(rest + side * factor, steps - 1) for side in (atom.left, atom.right))
+        return any(sides) if factor < 0 else all(sides)
+    if isinstance(atom.right, int):
+        slack = atom.right - 1  # the most that rounding takes off, of the quotient and of the gap
+        if _is_never_negative(rest * atom.right + (atom.left - slack * (factor > 0)) * factor + slack, steps - 1):
+            return True
+    return factor > 0 and _is_never_negative(rest, steps - 1)
 
 
 def least(a: Dim, b: Dim) -> Dim:
