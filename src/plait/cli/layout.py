@@ -10,6 +10,7 @@ MAX_PLACES = 200_000
 GAP = 14
 
 _SWEEPS = 4
+_GRAVITY = 0.25  # toward the middle, or a deep graph wanders sideways
 
 
 @dataclass(eq=False)
@@ -72,12 +73,13 @@ def _with_crossings(boxes: Sequence[Box]) -> list[list[Box]]:
 def _place(row: list[Box], neighbours: dict[Box, list[Box]]) -> None:
     """Each box goes as near to its neighbours as the others let it: boxes that would overlap move as one run."""
     wanted = {box: fmean([other.x for other in others or [box]]) for box, others in neighbours.items()}
+    drift = _GRAVITY * fmean(wanted.values())
     row.sort(key=wanted.__getitem__)
     offsets, runs, used = [], [(-float("inf"), 0)], 0.0
     for box in row:
         offsets.append(used + box.width / 2)
         used += box.width + GAP
-        shift, count = wanted[box] - offsets[-1], 1
+        shift, count = wanted[box] - drift - offsets[-1], 1
         while runs[-1][0] > shift:
             before, more = runs.pop()
             shift, count = (shift * count + before * more) / (count + more), count + more

@@ -117,13 +117,18 @@ class Model(Module):
                 program = self._code.for_specs(tuple([value.spec for value in inputs]))
             except Error as error:
                 raise error if error.reason else error.at("the model") from None
-            assigns = not isinstance(program, Program) or program.writes
-            cells = [v._cell for v in self.variables.values() if isinstance(v, Variable)] if assigns else ()
-            with state.holding(cells):
+            with state.holding(self._cells_to_hold(program)):
                 results, updates = program.run(inputs, self._read)
                 if updates:
                     state.write_all({self._target(cell): value for cell, value in updates.items()})
         return dict(zip(self._code.outputs, map(Tensor, results), strict=True))
+
+    def _cells_to_hold(self, program: Program | Code) -> set[Cell]:
+        """A call that may assign keeps other threads from all that it reads."""
+        if isinstance(program, Program) and not program.writes:
+            return set()
+        cells = program.reads if isinstance(program, Program) else self._names
+        return {x._cell for _, x in map(self.variable, cells) if isinstance(x, Variable)}
 
     def _values(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Value]:
         wanted = self._code.inputs

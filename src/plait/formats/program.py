@@ -1,5 +1,6 @@
 """A model's code, and the graphs that are traced from it."""
 
+import os
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -63,9 +64,14 @@ class Code:
         self, fn: Callable[..., Mapping[str, Any]], inputs: Mapping[str, Spec | DType], outputs: Sequence[str]
     ) -> None:
         self.fn, self.inputs, self.outputs = fn, dict(inputs), list(outputs)
-        self._lock = threading.RLock()
+        self._locks: dict[int, threading.RLock] = {}
         self._general: Program | Error | None = None
         self._by_specs: Cache[tuple[Spec, ...], Program | Code] = Cache(MAX_TRACES)
+
+    @property
+    def _lock(self) -> "threading.RLock":
+        """One for each process, since a fork may come while another thread traces."""
+        return self._locks.setdefault(os.getpid(), threading.RLock())
 
     def adopt(self, program: Program) -> None:
         """Take what a trace for all sizes would give."""
