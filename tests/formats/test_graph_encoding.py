@@ -171,7 +171,7 @@ EXHAUSTED = {
     "too complicated": message(  # its number of elements has 2 ** 40 terms
         graph([[size(40 + n) for n in range(40)]]), sizes=symbols(40) + [total([1, [n]], [1, []]) for n in range(40)]
     ),
-    "sizes are too complicated": message(  # the text of each is twice as long as the last one's
+    "named one is too complicated": message(  # the text of each is twice as long as the last one's
         graph([[4]]), sizes=symbols(2) + [{"is": "quotient", "left": size(n), "right": size(n + 1)} for n in range(90)]
     ),
 }
