@@ -11,6 +11,7 @@ from plait.primitives.families import Elementwise
 
 DTYPES = [dtype for dtype in dtypes.BY_NAME.values() if dtype.kind in dtypes.ORDERED]
 _FLOATS = [
+    -np.nan,
     0.0,
     -0.0,
     1e-40,
@@ -149,6 +150,11 @@ PROGRAMS = {
     "empty": (lambda x: (pt.sum(x, axis=0), pt.exp(x), x.mT @ x), lambda: (normal(0, 3),), EXACT),
     "long running sum": (pt.cumulative_sum, lambda: (whole(50_001),), EXACT),
     "running sums": (lambda x: [pt.cumulative_sum(x, axis=n) for n in (0, 1)], lambda: (whole(200, 150),), EXACT),
+    "long running sums": (
+        lambda x: (pt.cumulative_sum(x, axis=1), pt.cumulative_sum(x.mT, axis=0), pt.cumulative_sum(x[:, :5], axis=1)),
+        lambda: (whole(3, 5000),),
+        EXACT,
+    ),
     "running product": (lambda x: pt.cumulative_prod(x | 1, axis=1), lambda: (whole(3, 500, dtype=np.int64),), EXACT),
     "nearest": (
         lambda p, c: pt.min(pt.sum(pt.square(p[:, None] - c), axis=-1), axis=-1),

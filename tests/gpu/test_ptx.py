@@ -60,6 +60,13 @@ def test_every_benchmark(assemble, name, monkeypatch):
         assemble(found[0].code)
 
 
+def test_a_kernel_of_very_many_operands(assemble):
+    def total(*xs):
+        return xs[0] if len(xs) == 1 else total(*xs[::2]) + total(*xs[1::2])
+
+    assemble(lowered(total, *[normal(3)] * 600).code)
+
+
 def test_the_oldest_target(assemble):
     assemble(lowered(pt.nn.softmax, normal(9, 999), target="sm_75").code, "sm_75")
 

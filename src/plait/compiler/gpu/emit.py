@@ -10,7 +10,7 @@ from plait.base.dims import Dim, Var
 from plait.base.dtypes import DType
 from plait.base.expr import Expr
 from plait.compiler.gpu import forms, teams
-from plait.compiler.gpu.expressions import DeviceEmitter
+from plait.compiler.gpu.expressions import DeviceEmitter, expand
 from plait.compiler.gpu.kernels import Kernel, passes
 from plait.compiler.gpu.spaces import has_columns
 from plait.compiler.llvm.builder import Function, Int, Module, Variable, vector
@@ -62,7 +62,7 @@ class _Writer:
             wide = space.row if space.across else space.column
             bindings[wide] = bindings[wide] * lanes + lane.dim
         self.stages = [s.substituted(bindings, s.axes, (self.column,) if s.over else ()) for s in kernel.stages]
-        self.values = {stage: expr.expand(stage.value) for stage in self.stages}
+        self.values = {stage: expand(stage.value) for stage in self.stages}
         self.lanes, self.row_lanes = lanes, lanes if space.across else 1
         is_real: str | None = f.compare("slt", place.row, rows)
         if kernel.layout.team == 1:  # nobody waits for this thread
@@ -171,10 +171,12 @@ class _Writer:
 
     def _run(self, stage: Stage, chunks: list[_Chunk], total: Variable, wide: DType) -> None:
         assert stage.combine
-        for chunk in chunks:
+        merge, team = partial(self.row.e.combine, stage.combine, wide, lanes=1), self.kernel.layout.team
+        for chunk in chunks:  # terms past the end spoil only the results past the end
             term = chunk.e.convert(chunk.e.value(forms.unwrapped(self.values[stage])), stage.value.dtype, wide, 1)
-            total.set(chunk.e.combine(stage.combine, wide, total.get(), term, 1))
-            self._put(stage, chunk, total.get(), wide, 1)
+            running, whole = teams.scan(self.f, self.place, team, term, register_type(wide), merge)
+            self._put(stage, chunk, merge(total.get(), running), wide, 1, self.row.is_real)
+            total.set(merge(total.get(), whole))
 
     def _finish(self, stage: Stage, value: str) -> None:
         """Every thread of the team has the row's value, and the first writes it."""

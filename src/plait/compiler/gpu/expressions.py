@@ -6,12 +6,32 @@ from typing import Any
 
 from plait.base import dims, dtypes, expr
 from plait.base.dims import Atom, Dim, Quotient
+from plait.base.dtypes import DType
 from plait.base.expr import Expr
 from plait.compiler.llvm.builder import Function, Int, Module, vector
 from plait.compiler.llvm.expressions import Emitter, memory_type, register_type
 from plait.compiler.program import Buffer
+from plait.primitives.casts import cast_expr
 
 _VECTOR_BYTES = 16
+
+
+def expand(root: Expr) -> Expr:
+    """Like `expr.expand`, but the hardware converts float16. It drops the sign of a NaN, so that is put back."""
+
+    def sign(x: Expr, wanted: DType) -> Expr:
+        bit = x.bitcast(dtypes.sized("uint", x.dtype.itemsize)) >> x.dtype.bits - 1
+        return bit.convert(wanted) << wanted.bits - 1
+
+    def change(node: Expr) -> Expr:
+        if node.op != "call":
+            return node
+        (x, *_), bits = node.args, dtypes.sized("uint", node.dtype.itemsize)
+        if {x.dtype, node.dtype} == {dtypes.float16, dtypes.float32} and cast_expr(x, node.dtype) is node:
+            return (x.convert(node.dtype).bitcast(bits) | sign(x, bits)).bitcast(node.dtype)
+        return node.attr(*node.args)
+
+    return expr.rewrite(root, change)
 
 
 class DeviceEmitter(Emitter):
@@ -47,6 +67,14 @@ class DeviceEmitter(Emitter):
             )
             return self.join([self.f.call(kind, name, (kind, a), (kind, b)) for a, b in zip(*sides, strict=True)], kind)
         return super()._emit(node, lanes)
+
+    def convert(self, value: str, source: DType, target: DType, lanes: int) -> str:
+        f, (bits, half, wide) = self.f, [vector(scalar, lanes) for scalar in ("i16", "half", "float")]
+        if (source, target) == (dtypes.float16, dtypes.float32):
+            return f.op(f"fpext {half} {f.op(f'bitcast {bits} {value} to {half}')} to {wide}")
+        if (source, target) == (dtypes.float32, dtypes.float16):
+            return f.op(f"bitcast {half} {f.op(f'fptrunc {wide} {value} to {half}')} to {bits}")
+        return super().convert(value, source, target, lanes)
 
     def split(self, value: str, scalar: str, lanes: int) -> list[str]:
         if lanes == 1:

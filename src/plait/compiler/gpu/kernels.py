@@ -122,7 +122,9 @@ def lay_out(stages: Sequence[Stage], space: Space) -> Layout:
     columns = _ceil(columns, space.splits)
     cost = sum(stage.cost for stage in stages if has_columns(stage))
     most = max(1, min(_HELD // lanes, 12, 4 * _MAX_VECTOR_COST // max(1, cost * lanes)))
-    limit = 1 if stages[0].is_running else min(_largest_team(space, lanes), _power_above(columns))
+    limit = min(_largest_team(space, lanes), _power_above(columns))
+    if stages[0].is_running:
+        limit = 1 if space.across else min(limit, WARP)
     if space.splits > 1:
         team = min(limit, _BLOCK)
     else:

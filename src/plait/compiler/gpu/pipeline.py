@@ -26,6 +26,7 @@ TARGETS = ("sm_75", "sm_80", "sm_86", "sm_89", "sm_90")
 """The driver compiles the last one's PTX for any later GPU."""
 
 ALIGNMENT = 256
+_FEATURES = "+ptx81"  # the first version in which a kernel may have more than 512 pointers
 _SMALL_BYTES = 1 << 18
 
 
@@ -62,7 +63,8 @@ class Compiled:
     @cached_property
     def emitted(self) -> tuple[Module, dict[Kernel, str]]:
         """The module, and each kernel's name in it. Kernels that differ only in their buffers share one."""
-        module, names, known = Module(), {}, {}
+        module, names = Module(), {}
+        known: dict[str, str] = {}
         for kernel in self.kernels:
             if isinstance(kernel, Kernel):
                 function = emit(module, kernel)
@@ -80,7 +82,7 @@ class Compiled:
 
     @cached_property
     def code(self) -> str:
-        ptx = jit.translate(self.source, "nvptx64-nvidia-cuda", self.target, assembly=True).decode()
+        ptx = jit.translate(self.source, "nvptx64-nvidia-cuda", self.target, _FEATURES, assembly=True).decode()
         # The assembler of CUDA 13.0 takes `abs(x) >= 0` to hold even for NaN, unless the sign is cleared as a bit.
         ptx = re.sub(r"\babs\.f32(\s[^;]*);", r"and.b32\1, 0x7FFFFFFF;", ptx)
         return re.sub(r"[ \t]*//.*", "", ptx)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, cast
 
 from plait.base import dims, expr
-from plait.base.dims import Var
+from plait.base.dims import Dim, Var
 from plait.base.expr import Expr
 from plait.compiler import contraction
 from plait.compiler.gpu.spaces import count, flat, spread
@@ -77,7 +77,7 @@ def add_product(scheduler: "Scheduler", stage: Stage) -> bool:
     if not suits_cublas(*sizes):
         return False
     batch, m, n, k = (Var(f"product {name}", size) for name, size in zip("bmnk", sizes, strict=True))
-    bindings = {}
+    bindings: dict[Var, Dim] = {}
     for whole, group in zip((batch, m, n, k), groups, strict=True):
         bindings |= spread(whole.dim, group)
     a, b = _narrowed(parts.a), _narrowed(parts.b)

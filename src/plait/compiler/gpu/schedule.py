@@ -12,9 +12,9 @@ from plait.base.dtypes import DType
 from plait.base.expr import Expr
 from plait.compiler.axes import normalize
 from plait.compiler.gpu import forms
-from plait.compiler.gpu.kernels import wanted_splits
+from plait.compiler.gpu.kernels import WARP, wanted_splits
 from plait.compiler.gpu.products import add_product
-from plait.compiler.gpu.spaces import count, flat, gaps, space_of
+from plait.compiler.gpu.spaces import count, flat, gaps, may_regroup, space_of
 from plait.compiler.gpu.updates import add_update
 from plait.compiler.order import hoist_invariants
 from plait.compiler.program import PASSED, Buffer, Raise, Stage, Step
@@ -107,16 +107,16 @@ class Scheduler:
         """A long sum is cut into runs, each of which starts from the total of those before it."""
         length, dtype = count(stage.over), stage.value.dtype
         is_float = dtype.kind == "float"
-        if length <= 4 * _RUN or count(stage.axes) >= _ENOUGH_ROWS or (is_float and stage.combine != "add"):
-            return self.steps.append(stage)  # products of runs might overflow on their own
+        team = 1 if space_of(stage).across else WARP
+        if length <= 4 * _RUN * team or count(stage.axes) * team >= _ENOUGH_ROWS or not may_regroup(stage):
+            return self.steps.append(stage)
         wide, (var,) = dtypes.float64 if is_float else dtype, stage.over
-        run, step = Var("run", -(-length // _RUN)), Var("step", _RUN)
-        position = run.dim * _RUN + step.dim
-        inside = stage.substituted({var: dims.least(position, length - 1)}, (), ())
-        is_inner = dims.stride(stage.offset, var) == 1
-        axes = (*stage.axes, run) if is_inner else (run, *stage.axes)
+        run, step = Var("run", -(-length // (_RUN * team))), Var("step", _RUN * team)
+        position = run.dim * step.extent + step.dim
+        inside = expr.substitute(stage.value, {var: dims.least(position, length - 1)})
+        axes = (*stage.axes, run) if team > 1 else (run, *stage.axes)
         totals, running = self.buffer(count(axes), wide), self.buffer(count(axes), wide)
-        term, neutral = inside.value.convert(wide), -0.0 if is_float else int(stage.combine == "mul")
+        term, neutral = inside.convert(wide), -0.0 if is_float else int(stage.combine == "mul")
         self.add_loops(Stage(totals, flat(axes), axes, term, stage.combine, (step,), line=stage.line))
         total = expr.load(totals, flat(axes))
         self._add_running(Stage(running, flat(axes), stage.axes, total, stage.combine, (run,), line=stage.line))
@@ -124,7 +124,8 @@ class Scheduler:
         starts = expr.index(step.dim).eq(0) & (expr.index(run.dim) > 0)
         carried = expr.select(starts, expr.load(running, previous), neutral)
         value = forms.only_if(expr.index(position) < length, carried.apply(stage.combine or "", term))
-        self.steps.append(normalize(dataclasses.replace(inside, value=value, axes=axes, over=(step,))))
+        offset = dims.substitute(stage.offset, {var: position})
+        self.steps.append(normalize(dataclasses.replace(stage, offset=offset, value=value, axes=axes, over=(step,))))
 
 
 def _in_tiles(stage: Stage) -> Stage:
@@ -145,7 +146,8 @@ def _in_tiles(stage: Stage) -> Stage:
         side, unit = min(_TILE, length), math.gcd(length, 8)
         square, inside = Var(f"{var} square", -(-length // side)), Var(f"{var} inside", side)
         bindings[var] = dims.least(square.dim * (side // unit), (length - side) // unit) * unit + inside.dim
-        squares, insides = [*squares, square], [*insides, inside]
+        squares.append(square)
+        insides.append(inside)
     return stage.substituted(bindings, (*[var for var in outer if var is not read], *squares, *insides), ())
 
 

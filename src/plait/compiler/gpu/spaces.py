@@ -51,8 +51,16 @@ def space_of(stage: Stage) -> Space:
     if not stage.over:
         return Space(count(stage.axes))
     splits = count([v for v in dims.unknowns(stage.offset) if isinstance(v, Var) and v not in stage.axes + stage.over])
-    across = stage.is_running or (bool(stage.axes) and gaps(stage, stage.axes[-1]) <= gaps(stage, stage.over[-1]))
+    if stage.is_running:
+        across = dims.stride(stage.offset, stage.over[-1]) != 1 or not may_regroup(stage)
+    else:
+        across = bool(stage.axes) and gaps(stage, stage.axes[-1]) <= gaps(stage, stage.over[-1])
     return Space(count(stage.axes), count(stage.over), across, splits)
+
+
+def may_regroup(running: Stage) -> bool:
+    """A part of a running product of floats might overflow where the whole does not."""
+    return running.combine == "add" or running.value.dtype.kind != "float"
 
 
 def gaps(stage: Stage, var: Var) -> int:

@@ -65,6 +65,18 @@ def combine(
     return [reduce(merge, [f.op(f"load {kind}, {slot(n, first, step)}") for step in steps]) for n in range(len(values))]
 
 
+def scan(
+    f: Function, place: Place, team: int, value: str, kind: str, merge: Callable[[str, str], str]
+) -> tuple[str, str]:
+    """For a team within a warp: the values merged up to this member's, and all of them merged."""
+    running = total = value
+    for distance in (1 << bit for bit in range(team.bit_length() - 1)):
+        other = _exchanged(f, total, kind, distance)
+        is_later = f.compare("ne", f.op(f"and i32 {place.thread}, {distance}"), 0, "i32")
+        running, total = f.select(is_later, merge(other, running), running, kind), merge(total, other)
+    return running, total
+
+
 def _barrier(f: Function) -> None:
     f.call("void", "llvm.nvvm.barrier.cta.sync.aligned.all", ("i32", 0))
 

@@ -21,6 +21,7 @@ from plait.devices.gpu import driver
 _PIECE_BYTES = 1 << 22
 _LEAST_PINNED_BYTES = 1 << 16  # the driver stages a smaller copy by itself
 _WORKSPACE_BYTES = 1 << 25  # what NVIDIA recommends for cuBLAS on Hopper
+_MAX_GARBAGE = 64
 _MAJOR, _MINOR = 75, 76  # attributes of a device
 _SUMS_IN_FULL_PRECISION = 16  # or the parts of a split sum would be rounded to 16 bits
 _NO_TIMING, _NON_BLOCKING = 2, 1
@@ -41,7 +42,7 @@ class Card:
         self.lock = threading.RLock()
         self._garbage: list[tuple[str, c_void_p]] = []
         self.pool = driver.cupy().cuda.MemoryPool()
-        self._modules: Cache[str, Module] = Cache(256)
+        self._modules: Cache[str, c_void_p] = Cache(256)
         self._arena: Any = None
         self._arena_bytes = 0
 
@@ -95,9 +96,11 @@ class Card:
         self.sweep()
         self.pool.free_all_blocks()
 
-    def own(self, owner: object, destroy: str, handle: c_void_p) -> c_void_p:
-        """Have the driver's object destroyed some time after `owner` is gone."""
-        weakref.finalize(owner, self._garbage.append, (destroy, handle)).atexit = False
+    def own(self, destroy: str, handle: c_void_p) -> c_void_p:
+        """Have the driver's object destroyed some time after the last reference to `handle` is gone."""
+        weakref.finalize(handle, self._garbage.append, (destroy, c_void_p(handle.value))).atexit = False
+        if len(self._garbage) > _MAX_GARBAGE:
+            self.sweep()
         return handle
 
     def sweep(self) -> None:
@@ -109,8 +112,8 @@ class Card:
     def wait(self) -> None:
         driver.call("cuStreamSynchronize", None)
 
-    def event(self, owner: object) -> c_void_p:
-        return self.own(owner, "cuEventDestroy_v2", driver.create("cuEventCreate", _NO_TIMING))
+    def event(self) -> c_void_p:
+        return self.own("cuEventDestroy_v2", driver.create("cuEventCreate", _NO_TIMING))
 
     def pinned(self, size: int) -> np.ndarray:
         """Bytes of the host's memory that kernels and the copy engines can reach."""
@@ -119,7 +122,7 @@ class Card:
     @cached_property
     def _staging(self) -> list[tuple[np.ndarray, c_void_p]]:
         """Two buffers, so that the host fills or empties one while the other travels."""
-        return [(self.pinned(_PIECE_BYTES), self.event(self)) for _ in range(2)]
+        return [(self.pinned(_PIECE_BYTES), self.event()) for _ in range(2)]
 
     def upload(self, address: int, array: np.ndarray) -> None:
         data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
@@ -148,11 +151,12 @@ class Card:
                 pieces[n - 1][...] = stage[: pieces[n - 1].size]
         return array
 
-    def load(self, key: str, ptx: Callable[[], str]) -> "Module":
-        if found := self._modules.get(key):
-            return found
-        self.sweep()
-        return self._modules.put(key, Module(self, ptx()))
+    def load(self, key: str, ptx: Callable[[], str]) -> c_void_p:
+        """A module, which stays on the card as long as its handle is alive."""
+        found = self._modules.get(key)
+        return found or self._modules.put(
+            key, self.own("cuModuleUnload", driver.create("cuModuleLoadData", ptx().encode()))
+        )
 
     @cached_property
     def _workspace(self) -> Any:
@@ -176,21 +180,11 @@ class Card:
         return stream, self._new_cublas(stream)
 
     def record(self, work: Callable[[c_void_p], None]) -> c_void_p:
-        """The graph of what `work` asks of the cuBLAS handle that it is given. The caller destroys it."""
+        """The graph of what `work` asks of the cuBLAS handle that it is given."""
         (stream, handle), graph, relaxed = self._recorder, c_void_p(), 2
         driver.call("cuStreamBeginCapture_v2", stream, relaxed)
         try:
             work(handle)
         finally:
             status = driver.cuda().cuStreamEndCapture(stream, byref(graph))
-        return driver.fail(status) if status else graph
-
-
-class Module:
-    """Machine code, which stays on the card as long as this object is alive."""
-
-    def __init__(self, card: Card, ptx: str) -> None:
-        self._handle = card.own(self, "cuModuleUnload", driver.create("cuModuleLoadData", ptx.encode()))
-
-    def function(self, name: str) -> c_void_p:
-        return driver.create("cuModuleGetFunction", self._handle, name.encode())
+        return driver.fail(status) if status else self.own("cuGraphDestroy", graph)

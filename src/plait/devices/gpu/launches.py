@@ -34,7 +34,8 @@ class Launch:
 
 
 class KernelLaunch(Launch):
-    def __init__(self, kernel: Kernel, function: c_void_p) -> None:
+    def __init__(self, kernel: Kernel, module: c_void_p | None, name: str) -> None:
+        self._module, function = module, driver.create("cuModuleGetFunction", module, name.encode())
         count, layout = len(kernel.writes + kernel.reads), kernel.layout
         self._values = (c_void_p * count)()
         self._table = (c_void_p * count)(*[addressof(self._values) + 8 * n for n in range(count)])
@@ -66,16 +67,11 @@ def _fill_copy(fill: Any, blocks: int, config: Any, node: Any, *addresses: int) 
     fill(*addresses)
 
 
-class _Recording:
-    def __init__(self, card: Card, graph: c_void_p) -> None:
-        self.graph = card.own(self, "cuGraphDestroy", graph)
-
-
 class ProductLaunch(Launch):
     """cuBLAS stores matrices by columns, so it is asked for the transpose: `b.mT @ a.mT`."""
 
     def __init__(self, card: Card, product: Product) -> None:
-        self._card, self._product = card, product
+        self._card, self._cublas = card, card.cublas  # now, since finding its memory during a call may free the arena
         self._pointers = out, a, b = c_void_p(), c_void_p(), c_void_p()
         dtype, is_batched = product.a.buffer.dtype, product.batch > 1
         number = c_double if dtype is dtypes.float64 else c_float
@@ -96,7 +92,7 @@ class ProductLaunch(Launch):
             *[byref(number(1)), *described(product.b, b), *described(product.a, a)],
             *[byref(number(0)), *described(product.out, out), *[product.batch] * is_batched, compute, _ANY_ALGORITHM],
         )
-        self._recordings: Cache[Sequence[int], _Recording] = Cache(64)
+        self._recordings: Cache[Sequence[int], c_void_p] = Cache(64)
 
     def _call(self, addresses: Sequence[int], handle: c_void_p) -> None:
         out, a, b = self._pointers
@@ -105,12 +101,10 @@ class ProductLaunch(Launch):
 
     def _recorded(self, addresses: Sequence[int]) -> c_void_p:
         found = self._recordings.get(addresses)
-        if found is None:
-            found = _Recording(self._card, self._card.record(partial(self._call, addresses)))
-        return self._recordings.put(addresses, found).graph
+        return found or self._recordings.put(addresses, self._card.record(partial(self._call, addresses)))
 
     def run(self, *addresses: int) -> None:
-        self._call(addresses, self._card.cublas)
+        self._call(addresses, self._cublas)
 
     def add(self, graph: c_void_p, after: Any, *addresses: int) -> c_void_p:
         return driver.create("cuGraphAddChildGraphNode", graph, after, c_size_t(len(after)), self._recorded(addresses))
@@ -123,7 +117,7 @@ class Signal(Launch):
     """Lets the host wait for some of the work, while the rest goes on."""
 
     def __init__(self, card: Card) -> None:
-        self._event = card.event(self)
+        self._event = card.event()
 
     def run(self, *addresses: int) -> None:
         driver.call("cuEventRecord", self._event, None)

@@ -6,6 +6,7 @@ from ctypes import c_uint64, c_void_p
 from typing import NamedTuple
 
 from plait.base.codegen import Source
+from plait.base.errors import Internal
 from plait.devices.gpu import driver
 from plait.devices.gpu.card import Card
 from plait.devices.gpu.launches import Launch
@@ -38,6 +39,7 @@ class Replay:
         self.card, self.calls = card, calls
         self.bases: Sequence[int] = ()
         self.nodes: list[c_void_p] = []
+        self.executable = c_void_p()
         self.users: dict[int, set[int]] = defaultdict(set)
         for number, call in enumerate(calls):
             for base, _ in call.places:
@@ -47,26 +49,33 @@ class Replay:
         """The launch's status is added to `statuses` in a way that no interrupt can come between the two."""
         if bases != self.bases:
             old, self.bases = self.bases, [-1] * len(bases)  # so that an interrupt leaves every node to be moved
-            if not self.nodes:
+            if not self.nodes or not self._move(old, bases):
                 self._build(bases)
-            else:
-                for n in set().union(*[users for base, users in self.users.items() if bases[base] != old[base]]):
-                    call = self.calls[n]
-                    call.launch.move(self.executable, self.nodes[n], *call.addresses(bases))
             self.bases = bases
         statuses = [] if statuses is None else statuses
         statuses.extend(map(driver.cuda().cuGraphLaunch, [self.executable], [None]))
         if statuses[-1]:
             driver.fail(statuses[-1])
 
+    def _move(self, old: Sequence[int], bases: Sequence[int]) -> bool:
+        """False if the driver refuses, as it may where cuBLAS takes another course for the new addresses."""
+        try:
+            for n in set().union(*[users for base, users in self.users.items() if bases[base] != old[base]]):
+                self.calls[n].launch.move(self.executable, self.nodes[n], *self.calls[n].addresses(bases))
+        except Internal:
+            return False
+        return True
+
     def _build(self, bases: Sequence[int]) -> None:
-        graph = self.card.own(self, "cuGraphDestroy", driver.create("cuGraphCreate", 0))
+        graph = self.card.own("cuGraphDestroy", driver.create("cuGraphCreate", 0))
         nodes: list[c_void_p] = []
         for call, earlier in zip(self.calls, _direct_dependencies(self.calls), strict=True):
             after = (c_void_p * len(earlier))(*[nodes[n] for n in earlier])
             nodes.append(call.launch.add(graph, after, *call.addresses(bases)))
-        executable = driver.create("cuGraphInstantiateWithFlags", graph, c_uint64(0))
-        self.executable, self.nodes = self.card.own(self, "cuGraphExecDestroy", executable), nodes
+        executable = self.card.own(
+            "cuGraphExecDestroy", driver.create("cuGraphInstantiateWithFlags", graph, c_uint64(0))
+        )
+        self.graph, self.executable, self.nodes = graph, executable, nodes  # the nodes belong to the graph
 
 
 def _direct_dependencies(calls: Sequence[Call]) -> list[list[int]]:

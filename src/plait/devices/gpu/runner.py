@@ -44,12 +44,11 @@ class Runner:
         self.witnesses = card.pinned(8 * dims.estimate(compiled.mailbox.size or 1)).view(np.int64)
         self.mailbox = self.witnesses.ctypes.data
         names = compiled.emitted[1]
-        self.module = module = card.load(compiled.source, lambda: compiled.code) if names else None
+        module = card.load(compiled.source, lambda: compiled.code) if names else None
         self.launches: dict[Step, Launch] = {}
         for step in compiled.kernels:
             if isinstance(step, Kernel):
-                assert module
-                self.launches[step] = KernelLaunch(step, module.function(names[step]))
+                self.launches[step] = KernelLaunch(step, module, names[step])
             else:
                 self.launches[step] = ProductLaunch(card, step)
         self.is_one_piece = all(_launch_count(step) is not None for step in program.steps)
