@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any, Protocol
 
 from plait.base.errors import Error, InvalidArgument
-from plait.formats.onnx.values import Value
+from plait.formats.symbolic.values import Known, Value
 
 
 class Action(Protocol):
@@ -55,12 +55,12 @@ class Body:
     inputs: list[str]
     nodes: list[Node]
     outputs: list[str]
-    stored: dict[str, Value] = field(default_factory=dict)
+    stored: dict[str, Known] = field(default_factory=dict)
 
     @cached_property
     def free(self) -> list[str]:
         """The names that it reads and does not define."""
-        own = {*self.inputs, *self.stored, *[name for node in self.nodes for name in node.outputs]}
+        own = {"", *self.inputs, *self.stored, *[name for node in self.nodes for name in node.outputs]}
         wanted = [*[name for node in self.nodes for name in node.reads], *self.outputs]
         return [name for name in dict.fromkeys(wanted) if name not in own]
 
@@ -81,13 +81,13 @@ class Body:
     def run(self, inputs: Sequence[Value], around: Mapping[str, Value] | None = None) -> list[Value]:
         if len(inputs) != len(self.inputs):
             raise InvalidArgument(f"its graph takes {len(self.inputs)} inputs, not {len(inputs)}")
-        own = self.stored | dict(zip(self.inputs, inputs, strict=True))
+        own: dict[str, Value] = {**self.stored, **dict(zip(self.inputs, inputs, strict=True))}
         scope: Mapping[str, Value] = own if around is None else ChainMap(own, around)  # type: ignore[arg-type]
         for node, dead in zip(self.nodes, self._last_reads, strict=True):
             own.update(zip(node.outputs, node.run(scope), strict=False))
             for name in dead:
                 own.pop(name, None)
-        return [scope[name] for name in self.outputs]
+        return [scope[name] if name else None for name in self.outputs]
 
 
 @dataclass

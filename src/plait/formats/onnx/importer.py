@@ -14,17 +14,16 @@ from plait.formats.model import Model
 from plait.formats.onnx.body import Body
 from plait.formats.onnx.parser import Parser
 from plait.formats.onnx.tensors import Reader, dtype_of
-from plait.formats.onnx.values import tensor, untraced
 from plait.formats.onnx.weights import Weights
 from plait.formats.onnx.wire import read_model
 from plait.formats.storage import Location
+from plait.formats.symbolic.values import tensor, untraced
 
 
 def load(path: Location) -> Model:
     """The model in an ONNX file, with its float weights as variables."""
-    with Reader(path) as reader:
+    with Reader(path) as reader, untraced():
         body, specs = _parse(reader)
-    with untraced():
         weights = Weights(body)
 
     def run(**inputs: Tensor) -> dict[str, Tensor]:

@@ -17,7 +17,7 @@ from plait.core.graph import MAX_NODES
 from plait.formats.onnx import tensors
 from plait.formats.onnx.body import Action, Body, Node
 from plait.formats.onnx.operators import NEWEST_OPSET, OPERATORS, Operator, without_none
-from plait.formats.onnx.values import Known, Value, tensor
+from plait.formats.symbolic.values import Known, Value, tensor
 from plait.transforms.control.public import MAX_DEPTH
 
 OLDEST_OPSET = 9
@@ -96,13 +96,18 @@ class Parser:
             raise ResourceExhausted(f"a graph may hold {MAX_NODES:,} nodes, with those of the functions that it calls")
 
     def _graph(self, graph: GraphProto, place: _Place) -> Body:
-        stored: dict[str, Value] = {}
+        stored: dict[str, Known] = {}
         # A narrow weight that is only dequantized may as well be kept in a wider type.
         exact = {name for node in graph.node if node.op_type != "DequantizeLinear" for name in node.input}
         widened = {name for node in graph.node for name in node.input} - exact - {out.name for out in graph.output}
         for proto in graph.initializer:
             try:
-                stored[proto.name] = Known(self.reader.dense(proto, proto.name in widened))
+                is_widened = proto.name in widened
+                stored[proto.name] = (
+                    Known(self.reader.dense(proto, is_widened))
+                    if place.depth
+                    else self.reader.deferred(proto, is_widened)
+                )
             except Unimplemented as error:
                 self.lacks(error)
         for sparse in graph.sparse_initializer:
@@ -116,7 +121,7 @@ class Parser:
         protos: Iterable[NodeProto],
         outputs: list[str],
         place: _Place,
-        stored: dict[str, Value],
+        stored: dict[str, Known],
     ) -> Body:
         nodes = []
         for proto in protos:
@@ -217,7 +222,7 @@ class Parser:
         attributes = {**{default.name: default for default in function.attribute_proto}, **given}
         inner = place.inner(opsets_of(function), attributes)
         outputs = [own if name else "" for own, name in zip(function.output, asked, strict=False)]
-        body = self._body(list(function.input), function.node, outputs, inner, {"": None})
+        body = self._body(list(function.input), function.node, outputs, inner, {})
         if body.free and not self.missing:
             raise InvalidArgument(f"the function {function.name!r} uses {body.free[0]!r}, which nothing defines")
         return Call(body)

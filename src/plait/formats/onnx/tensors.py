@@ -3,7 +3,9 @@
 import math
 import os
 import posixpath
+from collections.abc import Callable
 from contextlib import ExitStack
+from functools import cached_property
 from pathlib import Path, PureWindowsPath
 from typing import BinaryIO
 
@@ -16,8 +18,10 @@ from plait.base.dtypes import DType
 from plait.base.errors import DataLoss, InvalidArgument, ResourceExhausted, Unimplemented
 from plait.core.spec import Spec
 from plait.formats import storage
+from plait.formats.links import is_beside
 from plait.formats.onnx.wire import IN_MODEL
 from plait.formats.storage import Location
+from plait.formats.symbolic.values import Known
 
 _MOST_OPEN = 16
 _NAMES = {"float32": "FLOAT", "float64": "DOUBLE"}
@@ -35,6 +39,15 @@ def dtype_of(code: int) -> DType:
     if code not in _DTYPES:
         raise Unimplemented(f"the element type {type_name(code)}")
     return _DTYPES[code]
+
+
+class _Unread(Known):
+    def __init__(self, read: Callable[[], np.ndarray], spec: Spec) -> None:
+        self._read, self.dtype, self.shape, self.size, self.is_symbolic = read, spec.dtype, spec.shape, spec.size, False
+
+    @cached_property
+    def array(self) -> np.ndarray:
+        return self._read()
 
 
 class Reader(ExitStack):
@@ -71,6 +84,12 @@ class Reader(ExitStack):
         except (ValueError, TypeError) as error:
             raise DataLoss(f"the data of the tensor {proto.name!r} does not fill its shape {shape}: {error}") from None
         return array.view(np.uint8) != 0 if dtype is dtypes.bool_ else array  # compiled code expects 0 or 1
+
+    def deferred(self, proto: TensorProto, widens: bool) -> Known:
+        """A large float tensor is read when its `array` is first asked for, which must be before the reader closes."""
+        if proto.external_data and (dtype := _DTYPES.get(proto.data_type)) and dtype.kind == "float":
+            return _Unread(lambda: self.dense(proto), Spec(proto.dims, dtype))
+        return Known(self.dense(proto, widens))
 
     def sparse(self, proto: onnx.SparseTensorProto) -> np.ndarray:
         values, places = self.dense(proto.values), self.dense(proto.indices)
@@ -111,9 +130,7 @@ def _beside(model_path: Location, name: str, where: str) -> str:
         if not model.startswith(("file://", "local://")):
             return posixpath.join(posixpath.dirname(model), name)
         model = model.partition("://")[2]
-    local = Path(model).expanduser().absolute()
-    target = Path(os.path.realpath(local.parent / name))
-    # A model hub's cache links a model and its weights into one other folder.
-    if not target.is_relative_to(local.parent.resolve()) and target.parent != local.resolve().parent:
+    local = Path(model).expanduser()
+    if not is_beside(local.parent / name, local):
         raise outside
-    return str(target)
+    return os.path.realpath(local.parent / name)

@@ -4,10 +4,11 @@ from collections import defaultdict
 
 import plait as pt
 from plait.array.variable import Variable
+from plait.core.spec import MAX_RANK
 from plait.formats.onnx.body import Body, Node
 from plait.formats.onnx.operators import Operator
 from plait.formats.onnx.parser import Call
-from plait.formats.onnx.values import Known, Value
+from plait.formats.symbolic.values import Known, Value
 from plait.primitives.views import inverse_order
 
 _NOT_LEARNED = {
@@ -29,18 +30,19 @@ class Weights:
             for node in inner.nodes:
                 for position, name in enumerate(node.inputs):
                     uses[name].append((node, position))
-        self.variables: dict[str, Variable] = {}
         self._orders: dict[str, tuple[int, ...]] = {}
         settings = _settings(body)
-        for name in list(body.stored):
-            known = body.stored[name]
-            if isinstance(known, Known) and known.dtype.kind == "float" and known.shape and name not in settings:
-                del body.stored[name]
-                rank = len(known.shape)
-                orders = {_best_order(node, position, rank) for node, position in uses[name]}
-                self._orders[name] = order = orders.pop() if len(orders) == 1 else tuple(range(rank))
-                is_learned = not any(position in _NOT_LEARNED.get(node.kind, ()) for node, position in uses[name])
-                self.variables[name] = Variable(pt.asarray(known.array.transpose(order), copy=False), is_learned)
+        names, made = list(body.stored), {}
+        for name in sorted(names, key=lambda name: -body.stored[name].size):  # each is held twice for a moment
+            known = body.stored.pop(name)
+            if known.dtype.kind != "float" or not known.shape or name in settings:
+                body.stored[name] = Known(known.array)
+                continue
+            orders = {_best_order(node, position, len(known.shape)) for node, position in uses[name]}
+            self._orders[name] = order = orders.pop() if len(orders) == 1 else tuple(range(len(known.shape)))
+            is_learned = not any(position in _NOT_LEARNED.get(node.kind, ()) for node, position in uses[name])
+            made[name] = Variable(pt.asarray(known.array.transpose(order), copy=False), is_learned)
+        self.variables = {name: made[name] for name in names if name in made}
 
     def views(self) -> dict[str, Value]:
         """The variables with their axes in the file's order. The operators' own transposes cancel these."""
@@ -69,7 +71,7 @@ def _settings(body: Body, wanted: frozenset[str] = frozenset()) -> set[str]:
             needed.update(name for own, name in zip(action.body.inputs, node.inputs, strict=False) if own in inside)
             continue
         for position, name in enumerate(node.inputs):
-            is_small = not isinstance(stored := body.stored.get(name), Known) or stored.size <= 128
+            is_small = name not in body.stored or body.stored[name].size <= 2 * MAX_RANK
             if is_small and (is_needed or (isinstance(action, Operator) and action.is_setting(position))):
                 needed.add(name)
         for inner in node.bodies:

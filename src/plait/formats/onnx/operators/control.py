@@ -11,8 +11,8 @@ from plait.array.tensor import Tensor
 from plait.base.errors import FailedPrecondition, InvalidArgument
 from plait.formats.onnx.body import Closure
 from plait.formats.onnx.operators.registry import Raw, operator
-from plait.formats.onnx.sizes import fitted, is_negative
-from plait.formats.onnx.values import Known, Value, is_tracing, numbers, only, sizes, tensor
+from plait.formats.symbolic.sizes import fitted, is_negative
+from plait.formats.symbolic.values import Known, Value, is_tracing, numbers, only, sizes, tensor
 
 _MOST_UNROLLED = 256  # trips
 _TRUE = Known(np.True_)

@@ -11,7 +11,7 @@ from plait.base.errors import InvalidArgument
 from plait.formats.onnx.operators import shapes
 from plait.formats.onnx.operators.registry import Numbers, Sizes, operator
 from plait.formats.onnx.operators.windows import AutoPad, Ints, Layout, channels_first, channels_last, halves, padded
-from plait.formats.onnx.sizes import assume_at_most
+from plait.formats.symbolic.sizes import assume_at_most
 from plait.nn.convolution import _convolve
 from plait.primitives import assembly
 

@@ -10,8 +10,8 @@ from plait.base import dims
 from plait.base.dtypes import DType
 from plait.base.errors import InvalidArgument, Unimplemented
 from plait.formats.onnx.operators.registry import Number, Raw, Size, Sizes, operator
-from plait.formats.onnx.sizes import is_negative
-from plait.formats.onnx.values import Known, numbers, only
+from plait.formats.symbolic.sizes import is_negative
+from plait.formats.symbolic.values import Known, numbers, only
 
 
 @operator("Constant", folds=False)

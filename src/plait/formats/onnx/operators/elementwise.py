@@ -11,8 +11,8 @@ from plait.base import dtypes
 from plait.base.dtypes import DType
 from plait.base.errors import Unimplemented
 from plait.formats.onnx.operators.registry import OPERATORS, Raw, operator
-from plait.formats.onnx.sizes import matched
-from plait.formats.onnx.values import Known, Value, tensor
+from plait.formats.symbolic.sizes import matched
+from plait.formats.symbolic.values import Known, Value, tensor
 from plait.primitives import casts
 
 

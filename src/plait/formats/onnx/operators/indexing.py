@@ -11,8 +11,8 @@ from plait.array.tensor import Tensor
 from plait.base import dims
 from plait.base.errors import InvalidArgument
 from plait.formats.onnx.operators.registry import Number, Raw, operator
-from plait.formats.onnx.sizes import fitted
-from plait.formats.onnx.values import Known, tensor
+from plait.formats.symbolic.sizes import fitted
+from plait.formats.symbolic.values import Known, tensor
 from plait.primitives import indexing
 
 Reduction = Literal["none", "add", "mul", "max", "min", "mean"]

@@ -11,7 +11,7 @@ from plait.base.dtypes import DType
 from plait.base.errors import Unimplemented
 from plait.formats.onnx.operators.registry import operator
 from plait.formats.onnx.operators.windows import channels_first, channels_last
-from plait.formats.onnx.sizes import matched
+from plait.formats.symbolic.sizes import matched
 from plait.nn.windows import sliding_windows
 
 

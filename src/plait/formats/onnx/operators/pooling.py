@@ -10,7 +10,7 @@ from plait.base.errors import Unimplemented
 from plait.formats.onnx.operators.indexing import scatter_elements
 from plait.formats.onnx.operators.registry import Sizes, operator
 from plait.formats.onnx.operators.windows import AutoPad, Ints, Layout, channels_first, channels_last, padded
-from plait.formats.onnx.values import extremes
+from plait.formats.symbolic.values import extremes
 
 
 class _Pool:

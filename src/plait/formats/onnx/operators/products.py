@@ -4,7 +4,7 @@ import plait as pt
 from plait.array.tensor import Tensor
 from plait.base.errors import InvalidArgument
 from plait.formats.onnx.operators.registry import operator
-from plait.formats.onnx.sizes import fitted, matched, simplest
+from plait.formats.symbolic.sizes import fitted, matched, simplest
 
 
 @operator("MatMul")

@@ -11,7 +11,7 @@ from plait.base.errors import InvalidArgument
 from plait.formats.onnx.operators import elementwise
 from plait.formats.onnx.operators.indexing import reverse_sequence
 from plait.formats.onnx.operators.registry import operator
-from plait.formats.onnx.sizes import fitted
+from plait.formats.symbolic.sizes import fitted
 
 Direction = Literal["forward", "reverse", "bidirectional"]
 Names = list[

@@ -11,8 +11,8 @@ from plait.base import dims, dtypes
 from plait.formats.onnx.operators.elementwise import divide
 from plait.formats.onnx.operators.registry import Number, Numbers, Size, operator
 from plait.formats.onnx.operators.shapes import flatten
-from plait.formats.onnx.sizes import assume_at_most
-from plait.formats.onnx.values import extremes
+from plait.formats.symbolic.sizes import assume_at_most
+from plait.formats.symbolic.values import extremes
 from plait.nn.activations import below_the_top
 
 Axes = tuple[int, ...]

@@ -13,8 +13,9 @@ from functools import cached_property
 from typing import Annotated, Any, TypeAlias, TypeVar
 
 from plait.array.tensor import Tensor
-from plait.formats.onnx import folding, values
-from plait.formats.onnx.values import Value
+from plait.formats.onnx import folding
+from plait.formats.symbolic import values
+from plait.formats.symbolic.values import Value
 
 NEWEST_OPSET = 29
 """A later version of an operator may mean something else, so it runs only if it has a function body."""

@@ -19,7 +19,7 @@ from plait.base.dims import Dim
 from plait.base.errors import InvalidArgument
 from plait.formats.onnx.operators.registry import Numbers, Sizes, operator
 from plait.formats.onnx.operators.windows import channels_first, channels_last
-from plait.formats.onnx.values import untraced
+from plait.formats.symbolic.values import untraced
 
 Transform = Literal[
     "half_pixel",

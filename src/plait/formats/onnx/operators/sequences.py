@@ -12,7 +12,7 @@ from plait.base.errors import InvalidArgument, OutOfRange
 from plait.formats.onnx.body import Closure
 from plait.formats.onnx.operators import shapes
 from plait.formats.onnx.operators.registry import Number, Raw, operator
-from plait.formats.onnx.values import Known, Value, only, sizes, tensor
+from plait.formats.symbolic.values import Known, Value, only, sizes, tensor
 
 
 def _position(items: list[Value], position: int, extra: int = 0) -> int:

@@ -10,8 +10,8 @@ from plait.base import dims
 from plait.base.dims import Dim
 from plait.base.errors import InvalidArgument
 from plait.formats.onnx.operators.registry import Numbers, Raw, Sizes, operator
-from plait.formats.onnx.sizes import are_equal, assume_at_most, fitted, is_negative, matched, simplest
-from plait.formats.onnx.values import Known, Value
+from plait.formats.symbolic.sizes import are_equal, assume_at_most, fitted, is_negative, matched, simplest
+from plait.formats.symbolic.values import Known, Value
 from plait.primitives import views
 
 _NEARBY = 16  # a constant bound this small is assumed to lie within an axis of any length

@@ -8,7 +8,7 @@ from plait.array.tensor import Tensor
 from plait.base import dims
 from plait.base.dims import Dim
 from plait.base.errors import InvalidArgument
-from plait.formats.onnx.sizes import assume_at_most
+from plait.formats.symbolic.sizes import assume_at_most
 from plait.primitives import views
 
 AutoPad = Literal["NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"]

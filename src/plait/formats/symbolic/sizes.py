@@ -1,7 +1,7 @@
 """Decisions about sizes that are known only when the model is called.
 
-ONNX clamps and broadcasts by the sizes of each call. Tracing takes the likely case and records what it assumed, and a
-call that breaks an assumption gets a trace of its own.
+An imported op clamps and broadcasts by the sizes of each call. Tracing takes the likely case and records what it
+assumed, and a call that breaks an assumption gets a trace of its own.
 """
 
 from collections.abc import Sequence

@@ -1,0 +1,1 @@
+"""What the importers share: values that are known while tracing, and assumptions about sizes."""
