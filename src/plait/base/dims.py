@@ -16,6 +16,7 @@ from typing import Any, TypeAlias
 from plait.base.errors import FailedPrecondition, ResourceExhausted, is_ours
 from plait.base.interned import Interned
 
+UNKNOWN = 256  # the likely value of a symbol about which nothing is known
 _MAX_PROOF_STEPS = 5  # each may double the work
 _MAX_TEXT = 20_000  # of one atom, which each slice of a slice with a step can make several times longer
 
@@ -72,7 +73,7 @@ class Symbol(Atom):
 
     __slots__ = ("likely",)
 
-    def _build(self, name: str, likely: int = 256) -> None:
+    def _build(self, name: str, likely: int = UNKNOWN) -> None:
         self.text, self.likely, self.unknowns, self.varies = name, likely, frozenset({self}), False
 
 
@@ -457,3 +458,8 @@ def estimate(dim: Dim) -> int:
     if isinstance(dim, int):
         return dim
     return max(1, int(substitute(dim, {atom: getattr(atom, "likely", 0) for atom in dim.unknowns})))
+
+
+def small_estimate(dim: Dim, each: int) -> int:
+    """The size if its symbols turn out as small as `each`, for choices that would then be costly."""
+    return estimate(substitute(dim, {atom: each for atom in unknowns(dim) if getattr(atom, "likely", 0) == UNKNOWN}))

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 
 from plait.base import dims
 from plait.base.dims import Dim, Var, estimate
-from plait.compiler.cpu.nests import Nest
-from plait.compiler.cpu.schedule import PARALLEL_CYCLES, chunks_symbol
+from plait.compiler.cpu.nests import PARALLEL_CYCLES, Nest
+from plait.compiler.cpu.schedule import chunks_symbol
 from plait.compiler.cpu.target import Target
 from plait.compiler.cpu.tiling import tile
 from plait.compiler.order import dependencies, in_order
@@ -24,6 +24,7 @@ class _Group:
     steps: list[Step]
     rows: Dim
     widest: int  # the bytes of the largest buffer that it writes
+    cycles: int
     before: "dict[_Group, Dim]" = field(default_factory=dict)
     after: "set[_Group]" = field(default_factory=set)
 
@@ -43,7 +44,7 @@ class _Group:
 
     def absorb(self, other: "_Group", rows: Dim) -> None:
         self.steps += other.steps
-        self.rows, self.widest = rows, max(self.widest, other.widest)
+        self.rows, self.widest, self.cycles = rows, max(self.widest, other.widest), self.cycles + other.cycles
         for earlier, shared in other.before.items():
             earlier.after.remove(other)
             if earlier is not self:
@@ -88,8 +89,8 @@ def _with_counts(nest: Nest, counts: dict[dims.Symbol, Dim]) -> Nest:
 def _group(steps: list[Step], target: Target) -> dict[tuple[Step, ...], Dim]:
     owner: dict[Step, _Group] = {}
     for step, earlier in dependencies(steps).items():
-        rows = step.rows if isinstance(step, Nest) else 0
-        group = owner[step] = _Group([step], rows, max((estimate(b.nbytes) for b in step.writes), default=0))
+        rows, cycles = (step.rows, step.cycles) if isinstance(step, Nest) else (0, 0)
+        group = owner[step] = _Group([step], rows, max((estimate(b.nbytes) for b in step.writes), default=0), cycles)
         for other in earlier:
             group.wait_for(owner[other], _shared_rows(other, step))
         for other in earlier[::-1]:
@@ -131,6 +132,8 @@ def _joint_rows(first: _Group, second: _Group, target: Target) -> Dim:
     rows = dims.common_divisor(dims.common_divisor(first.rows, second.rows), second.before[first])
     for side in (first, second):
         spills = side.widest > estimate(rows) * target.l2_bytes // 2
-        if rows != side.rows and (estimate(rows) < _ENOUGH_ROWS or spills):
+        is_heavy = side.cycles > estimate(rows) * PARALLEL_CYCLES  # so that even one row would be worth sharing
+        fewest = dims.small_estimate(rows, 4) if is_heavy else estimate(rows)
+        if rows != side.rows and (fewest < _ENOUGH_ROWS or spills):
             return 0
     return 0 if first.leads_indirectly_to(second) else rows

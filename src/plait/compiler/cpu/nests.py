@@ -10,6 +10,9 @@ from plait.compiler.contraction import Contraction
 from plait.compiler.cpu.gemm import Panels
 from plait.compiler.program import Buffer, Stage, Step, extent
 
+PARALLEL_CYCLES = 10_000
+"""Less work than this, about 3 microseconds, is done by one thread."""
+
 
 @dataclass(frozen=True, eq=False)
 class Nest(Step):

@@ -8,7 +8,8 @@ from plait.base.dims import Shape
 from plait.compiler.complex import packed_strides, split_complex
 from plait.compiler.cpu import emit_program, launcher, pool
 from plait.compiler.cpu.fuse import fuse
-from plait.compiler.cpu.schedule import PARALLEL_CYCLES, Scheduler
+from plait.compiler.cpu.nests import PARALLEL_CYCLES
+from plait.compiler.cpu.schedule import Scheduler
 from plait.compiler.cpu.target import host
 from plait.compiler.cpu.tiling import Kernel
 from plait.compiler.llvm.jit import Library

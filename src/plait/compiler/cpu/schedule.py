@@ -13,19 +13,15 @@ from plait.base.expr import Expr
 from plait.compiler import contraction
 from plait.compiler.axes import normalize, split_divisions
 from plait.compiler.contraction import Contraction, matrix_strides
-from plait.compiler.cpu import gemm
 from plait.compiler.cpu.gemm import Panels
-from plait.compiler.cpu.nests import Loops, Nest, Pack, Product, Transpose
+from plait.compiler.cpu.nests import PARALLEL_CYCLES, Loops, Nest, Pack, Product, Transpose
+from plait.compiler.cpu.products import Sizes
 from plait.compiler.cpu.target import Target
 from plait.compiler.llvm.expressions import SHORT_STEPS
 from plait.compiler.order import hoist_invariants
 from plait.compiler.program import Buffer, Loop, Stage, Step, extent, span
 
-PARALLEL_CYCLES = 10_000
-"""Less work than this, about 3 microseconds, is done by one thread."""
-
 _HALF_AND_FULL = {dtypes.float16, dtypes.float32}
-_ROWS_IN_STEP = 12
 _REPACK_CYCLES = 4  # for each vector that a transposition moves
 _REPACK_PENALTY = 32  # a transposed copy costs more than its cycles, since it usually ends a kernel
 _ACROSS_LANES_CYCLES = 10  # to combine the lanes of a vector
@@ -58,8 +54,8 @@ class Scheduler:
 
     def _add(self, stage: Stage) -> None:
         parts = contraction.match(stage)
-        if parts and self._suits_register_tiles(parts):
-            self._add_product(stage, parts)
+        if parts and (sizes := Sizes(parts, self.target)).suit_register_tiles():
+            self._add_product(stage, parts, sizes)
         else:
             self._add_loops(normalize(stage))
 
@@ -88,28 +84,9 @@ class Scheduler:
         cycles = 16 * estimate(extent(last.axes)) // lanes
         self.steps.append(Loops(last, _leading(last.axes), cycles, vector, lanes, 4))
 
-    def _suits_register_tiles(self, parts: Contraction) -> bool:
-        """Few rows or columns leave a tile mostly empty, and then vectors along `k` do better."""
-        m, n, k = (estimate(var.extent) for var in (parts.m, parts.n, parts.k))
-        lanes = self.target.lanes(parts.a.dtype)
-        along_k = [dims.stride(operand.position, parts.k) == 1 and k >= 2 * lanes for operand in (parts.a, parts.b)]
-        return parts.a.dtype.itemsize >= 4 and not (along_k[0] and 2 * n < lanes) and not (along_k[1] and m < 6)
-
-    def _add_product(self, stage: Stage, parts: Contraction) -> None:
-        target, dtype = self.target, stage.value.dtype
-        height, width = gemm.tile_shape(target, dtype)
-        m, n, k = (estimate(var.extent) for var in (parts.m, parts.n, parts.k))
-        batch = estimate(extent(parts.batch))
-        cycles = batch * m * k * -(-n // target.lanes(dtype))
+    def _add_product(self, stage: Stage, parts: Contraction, sizes: Sizes) -> None:
         is_k_major = _is_outer(parts.a, parts.k, parts.m)
-        b_is_large = k * n * dtype.itemsize > target.l2_bytes // 2
-        is_deep = k >= max(128, 4 * m * n // (m + n), m, n) and (is_k_major or m < 8 * height)
-        if batch == 1 and cycles > PARALLEL_CYCLES and is_deep:
-            cut = parts.k
-        elif batch == 1 and n >= 2 * width and ((b_is_large and 2 * n >= m) or m < 4 * height):
-            cut = parts.n
-        else:
-            cut = parts.m
+        cut = sizes.axis_to_cut(is_k_major)
 
         def laid_out(operand: Expr, *matrix: Var) -> Expr:
             return self._stored(operand, [*[v for v in parts.batch if v in operand.unknowns], *matrix], stage.line)
@@ -119,26 +96,16 @@ class Scheduler:
             a = laid_out(a, parts.k, parts.m) if is_k_major else laid_out(a, parts.m, parts.k)
         if 1 not in (matrix_strides(b, parts.k, parts.n) or ()):
             b = laid_out(b, parts.n, parts.k) if _is_outer(b, parts.n, parts.k) else laid_out(b, parts.k, parts.n)
-        is_direct = dims.stride(b.position, parts.n) == 1 and m < 8 * height
-        # Fusion may leave tiles of very few rows, and each would copy the panels again.
-        is_reused = batch * m >= 32 * height or (self._may_fuse and not (is_direct and n % target.lanes(dtype) == 0))
-        is_shared = b.unknowns.isdisjoint(parts.batch) and (
-            (cut is parts.m and is_reused) or b.attr[0] in self._invariant
-        )
-        panels = Panels.PACKED if is_shared else Panels.STREAMED if b_is_large else Panels.COPIED
-        depth = target.l2_bytes // 8 // (width * dtype.itemsize)
-        if not is_shared and is_direct and (not b_is_large or m <= 2 * height):
-            # With so few rows the product waits for memory, which is quickest when a few long rows are read in step.
-            panels, depth = Panels.DIRECT, _ROWS_IN_STEP if b_is_large else depth
-        if is_shared:
-            b = self._packed(b, parts, width, stage.line)
+        laid = dataclasses.replace(parts, a=a, b=b)
+        panels, depth = sizes.panels(laid, cut, self._may_fuse, b.attr[0] in self._invariant)
+        if panels is Panels.PACKED:
+            b = self._packed(b, parts, sizes.width, stage.line)
         stage = split_divisions(dataclasses.replace(stage, value=a * b), keep=(parts.m, parts.n, parts.k))
         parts = Contraction(stage.axes[:-2], parts.m, parts.n, parts.k, *stage.value.args)
-        passes = -(-k // depth)
         tiled = (*parts.batch, cut) if cut is parts.m else (cut,)
-        nest = Product(stage, tiled, cycles, parts, height, width, max(1, -(-k // passes)) if k else 1, panels)
+        nest = Product(stage, tiled, sizes.cycles, parts, sizes.height, sizes.width, depth, panels)
         if cut is parts.k:
-            self._add_crossing(nest, dtype)
+            self._add_crossing(nest, a.dtype)
         else:
             self.steps.append(nest)
 

@@ -68,7 +68,9 @@ def tile(
     tiles = max(1, chunk_rows // max(least, _rows_in_cache(nests, rows, target))) if is_tiled else 1
     shared: Dim = chunks
     if not isinstance(rows, int):
-        shared = dims.least(chunks, dims.ceil_divide(rows, grain * math.ceil(least_shared / 2 / row_cycles / grain)))
+        team = 2 if partials else threads
+        worthwhile = dims.ceil_divide(rows, grain * math.ceil(least_shared / 2 / row_cycles / grain))
+        shared = dims.least(dims.least(chunks, worthwhile), team * dims.greatest(rows // (least * team), 1))
     return Kernel(nests, rows, shared, grain, -(-chunk_rows // (tiles * grain)) * grain, scratch)
 
 
