@@ -141,6 +141,24 @@ def _work_before_broadcasts(r: _Rewriter, op: Op, inputs: Sequence[Value], attrs
     return r.apply(views.broadcast, r.apply(op, *shrunk, **attrs), shape=shape)
 
 
+def _work_before_transposes(r: _Rewriter, op: Op, inputs: Sequence[Value], attrs: dict[str, Any]) -> Value | None:
+    """Operands that are all transposed alike are worked on as they lie, so that the next transpose can cancel."""
+    if not op.is_elementwise:
+        return None
+    turns = [
+        r.made_by(x, views.transpose)
+        for x in inputs
+        if not (r.made_by(x, views.broadcast) or r.made_by(x, creation.full))
+    ]
+    if not all(turn and not r.made_by(turn.inputs[0], views.broadcast) for turn in turns):
+        return None
+    match list({turn.attrs["axes"] for turn in turns if turn}):
+        case [axes]:
+            plain = [r.apply(views.transpose, value, axes=views.inverse_order(axes)) for value in inputs]
+            return r.apply(views.transpose, r.apply(op, *plain, **attrs), axes=axes)
+    return None
+
+
 def _swap_transposed_product(r: _Rewriter, op: Op, inputs: Sequence[Value], attrs: dict[str, Any]) -> Value | None:
     """The transpose of a product whose first operand is transposed too, as in the gradient of `a @ b.mT`."""
     if op is not views.transpose or not (product := r.made_by(inputs[0], dot)):
@@ -215,6 +233,7 @@ _RULES = (
     _fold_views,
     _fold_constants,
     _work_before_broadcasts,
+    _work_before_transposes,
     _swap_transposed_product,
     _pad_by_joining,
     _add_slabs_apart,
