@@ -1,5 +1,6 @@
 # Every public name. `__init__.py` reads these imports, and makes each when its name is first used.
 
+from plait import cluster as cluster
 from plait import debug as debug
 from plait import nn as nn
 from plait import optim as optim
@@ -9,6 +10,8 @@ from plait.array import linalg as linalg
 from plait.array import random as random
 from plait.array import tree as tree
 from plait.array.by_name import execute as execute
+from plait.array.by_name import get_op as get_op
+from plait.array.by_name import list_ops as list_ops
 from plait.array.checks import check as check
 from plait.array.constants import __array_api_version__ as __array_api_version__
 from plait.array.constants import bool as bool
@@ -181,14 +184,27 @@ from plait.base.dtypes import uint16 as uint16
 from plait.base.dtypes import uint32 as uint32
 from plait.base.dtypes import uint64 as uint64
 from plait.base.names import DeviceName as DeviceName
+from plait.core.cancellation import Cancellation as Cancellation
+from plait.core.context import Context as Context
 from plait.core.context import context as context
 from plait.core.context import device as device
 from plait.core.context import devices as devices
+from plait.core.executor import Executor as Executor
+from plait.core.placement import PlacementWarning as PlacementWarning
+from plait.core.placement import placement as placement
 from plait.core.spec import Spec as Spec
 from plait.debug.profiling import profile as profile
 from plait.formats import checkpoint as checkpoint
 from plait.formats.models import load as load
 from plait.formats.models import save as save
+from plait.parallel.collectives import all_gather as all_gather
+from plait.parallel.collectives import all_reduce as all_reduce
+from plait.parallel.collectives import broadcast_from as broadcast_from
+from plait.parallel.device import ParallelDevice as ParallelDevice
+from plait.plugins.device import Device as Device
+from plait.plugins.device import register_device as register_device
+from plait.plugins.ops import Op as Op
+from plait.plugins.ops import register_op as register_op
 from plait.transforms.autodiff import grad as grad
 from plait.transforms.autodiff import value_and_grad as value_and_grad
 from plait.transforms.autodiff import vjp as vjp
@@ -201,5 +217,6 @@ from plait.transforms.custom import custom_vjp as custom_vjp
 from plait.transforms.forward import jvp as jvp
 from plait.transforms.function import function as function
 from plait.transforms.function.cache import RetraceWarning as RetraceWarning
+from plait.transforms.function.passes import register_pass as register_pass
 
 __version__: str

@@ -13,11 +13,11 @@ import numpy as np
 from plait.array.convert import SCALARS, as_tensor, operands, scalar_beside
 from plait.array.tensor import Tensor, blank_tensor
 from plait.base.cache import Cache
-from plait.base.errors import Error, FailedPrecondition, ResourceExhausted
-from plait.core import dispatch, scope
-from plait.core.graph import Graph
+from plait.base.errors import Error
+from plait.core import context, dispatch, scope
+from plait.core.graph import Graph, Node
 from plait.core.handler import Handler
-from plait.core.scope import PLAIN, current
+from plait.core.scope import PLAIN, SITE, current
 from plait.core.spec import Spec
 from plait.core.trace import trace
 from plait.core.value import Value, blank_value
@@ -45,11 +45,16 @@ class _ShortCut(NamedTuple):
     """None if there are several results, and then `run` gives them as tensors."""
 
 
-class _Composite:
+class Composite:
+    """The traces and short cuts of one op."""
+
     def __init__(self, fn: Callable[..., Any], name: str | None = None) -> None:
         self.fn, self.name = fn, name or fn.__name__.lstrip("_")
         self.traces: Cache[Hashable, _Traced] = Cache(_PLANS)
         self.short_cuts: Cache[Hashable, _ShortCut] = Cache(_PLANS)
+        """For inputs that are all on one device, in the plain scope."""
+        self.sited: Cache[Hashable, tuple[_ShortCut, bool]] = Cache(_PLANS)
+        """By the site too, for inputs whose payloads the device can use as they are; and whether it may be queued."""
 
     def publish(self, wrapper: Callable[..., Any]) -> Any:
         functools.update_wrapper(wrapper, self.fn)
@@ -63,26 +68,50 @@ class _Composite:
             active = current()
             if active.trace is not None or key is None:
                 return run([Tensor(value) for value in values])
-            try:
-                graph, constants, pack = self.traces.get(key) or self.traces.put(key, _trace(self.name, run, values))
-            except FailedPrecondition:  # it reads an array, given as a shape or a count, so no one graph serves
-                return run([Tensor(value) for value in values])
-            results = dispatch.call(graph, [*values, *constants])
-            device = results[0].handler if results else None
-            if active is PLAIN and not constants and device and not device.level:
-                shortcut = all(value.handler is device for value in values) and results[0].spec.device
-                if shortcut and (direct := shortcut.prepare(graph)):
-                    specs = [value.spec for value in results]
-                    direct = _packing(direct, device, specs, pack) if pack else direct
-                    self.short_cuts.put(key, _ShortCut(direct, device, None if pack else specs[0]))
-            return Tensor(results[0]) if pack is None else pack([Tensor(value) for value in results])
+            if active.observer is None and (found := self.sited.get((key, active[SITE]))):
+                (direct, device, spec), may_queue = found
+                if active.cancellations:
+                    scope.require_uncancelled()
+                if active.executor is None:
+                    payloads = [value.payload for value in values if value.handler is value.spec.device]
+                    if len(payloads) == len(values):
+                        return direct(*payloads) if spec is None else Tensor(Value(spec, device, direct(*payloads)))
+                elif may_queue and dispatch.transform_for(values) is None:
+                    return Tensor(active.executor.submit_short_cut(direct, values, spec))
+            exact = key if active.context is None else (key, active.context.default_float)
+            traced = self.traces.get(exact) or self.traces.put(exact, _trace(self.name, run, values))
+            results = dispatch.call(traced.graph, [*values, *traced.constants])
+            if results and not results[0].handler.level and not traced.constants and active.observer is None:
+                self._keep_short_cut(key, traced, values, results)
+            return Tensor(results[0]) if traced.pack is None else traced.pack([Tensor(value) for value in results])
         except Error as error:
             raise self.blame(error, values) from None
-        except MemoryError as error:
-            raise self.blame(ResourceExhausted(str(error)), values) from None
+
+    def _keep_short_cut(
+        self, key: Hashable, traced: _Traced, values: Sequence[Value], results: Sequence[Value]
+    ) -> None:
+        active, (graph, _, pack), specs = current(), traced, [value.spec for value in results]
+        device, sources = specs[0].device, {value.spec.device for value in values}
+        if device is None or device is not (dispatch.place(values) or context.default_device()):
+            return
+        is_local = sources <= {device}
+        if not is_local and (active.placement == "warn" or not all(map(device.shares_payloads, sources))):
+            return
+        if direct := device.prepare(graph):
+            found = _ShortCut(_packing(direct, device, specs, pack), device, None) if pack else None
+            found = found or _ShortCut(direct, device, specs[0])
+            may_queue = not (pack or graph.has_effect or device.wraps) and all(map(_cannot_fail, graph.nodes))
+            self.sited.put((key, active[SITE]), (found, may_queue))
+            if active[SITE] == PLAIN[SITE] and is_local:
+                self.short_cuts.put(key, found)
 
     def blame(self, error: Error, values: Sequence[Value]) -> Error:
         return error.at(dispatch.describe_call(self.name, [value.spec for value in values]))
+
+
+def _cannot_fail(node: Node) -> bool:
+    """A library call may refuse its operands, and the error must then name the line that queued it."""
+    return bool(node.op.element or node.op.loops)
 
 
 def _packing(direct: Callable[..., Any], device: Handler, specs: list[Spec], pack: Any) -> Callable[..., Any]:
@@ -101,14 +130,14 @@ def _trace(name: str, run: Callable[[list[Tensor]], Any], values: Sequence[Value
         packs.append(None if isinstance(result, Tensor) else getattr(type(result), "_make", type(result)))
         return [tensor._value for tensor in (result if packs[0] else [result])]
 
-    with scope.changed(device=None):  # the caller's scope places the graph as a whole
+    with scope.changed(device=None, placement="silent"):  # the caller's scope places the graph as a whole
         graph, constants = trace(on_values, [value.spec for value in values], records_lines=False)
     return _Traced(graph.replace(name=name), constants, packs[0])
 
 
 def unary(fn: Callable[[Tensor], Tensor], name: str | None = None) -> Callable[[Any], Tensor]:
     """A public op of one tensor."""
-    op = _Composite(fn, name)
+    op = Composite(fn, name)
     find = op.short_cuts.get
 
     def wrapper(x: Any, /) -> Tensor:
@@ -126,7 +155,7 @@ def unary(fn: Callable[[Tensor], Tensor], name: str | None = None) -> Callable[[
 
 def binary(fn: Callable[[Tensor, Tensor], Tensor], name: str | None = None) -> Callable[[Any, Any], Tensor]:
     """A public op of two tensors, either of which may be a scalar that takes the other's dtype."""
-    op = _Composite(fn, name)
+    op = Composite(fn, name)
     find = op.short_cuts.get
 
     def wrapper(x1: Any, x2: Any, /) -> Tensor:
@@ -145,7 +174,7 @@ def binary(fn: Callable[[Tensor, Tensor], Tensor], name: str | None = None) -> C
     return op.publish(wrapper)
 
 
-def _pair(op: _Composite, x1: Any, x2: Any) -> tuple[Value, Value]:
+def _pair(op: Composite, x1: Any, x2: Any) -> tuple[Value, Value]:
     try:
         if isinstance(x1, Tensor):
             a = x1._value
@@ -167,7 +196,7 @@ def composite(tensors: int = 1) -> Callable[[F], F]:
     """
 
     def decorate(fn: F) -> F:
-        op = _Composite(fn)
+        op = Composite(fn)
         find = op.short_cuts.get
 
         def wrapper(*args: Any, **kwargs: Any) -> Any:

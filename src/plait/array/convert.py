@@ -94,7 +94,8 @@ def scalar_tensor(scalar: Any, dtype: DType, device: Device | None = None) -> Te
     if scope.current().trace is not None:
         return Tensor(full(Spec((), dtype), scalar))
     creation.full.infer(scalar, (), dtype)
-    return Tensor((device or context.default_device()).from_numpy(creation.scalar_array(scalar, dtype)))
+    device = scope.current().device or device or context.default_device()  # where its op will run
+    return Tensor(device.from_numpy(creation.scalar_array(scalar, dtype)))
 
 
 def scalar_key(scalar: Any) -> Any:
@@ -105,12 +106,16 @@ def scalar_key(scalar: Any) -> Any:
 
 def scalar_beside(scalar: Any, other: Spec) -> Tensor:
     """A scalar as the other operand of an op. The result must not reach the user, since it is shared."""
-    if scope.current().trace is not None or other.device is None:
+    active = scope.current()
+    device = active.device or other.device
+    if active.trace is not None or device is None:
         return scalar_tensor(scalar, result_type(other.dtype, scalar))
-    key = (scalar_key(scalar), type(scalar), other.dtype, other.device)
+    key = (scalar_key(scalar), type(scalar), other.dtype, device, active.context)
     found = _constants.get(key)
     if found is None:
-        found = _constants.put(key, scalar_tensor(scalar, result_type(other.dtype, scalar), other.device))
+        found = scalar_tensor(scalar, result_type(other.dtype, scalar), device)
+        if not device.wraps:  # whose payloads must die with the tensors that users hold
+            _constants.put(key, found)
     return found
 
 
@@ -118,7 +123,8 @@ def operands(*items: Operand) -> list[Tensor]:
     """Tensors for the operands of one op, in which each scalar has the dtype of the result."""
     known = [item if isinstance(item, SCALARS) else as_tensor(item) for item in items]
     dtype = result_type(*known)
-    device = next((item.device for item in known if isinstance(item, Tensor)), None)
+    devices = [item.device for item in known if isinstance(item, Tensor)]
+    device = max(devices, key=lambda each: each.priority, default=None)
     return [item if isinstance(item, Tensor) else scalar_tensor(item, dtype, device) for item in known]
 
 
@@ -192,8 +198,13 @@ def host_values(x: Tensor, name: str) -> np.ndarray:
 def moved_to(value: Value, device: Device | None) -> Value:
     if device is None or value.spec.device is device:
         return value
-    with context.device(device):
-        return casts.cast(value, dtype=value.dtype)
+    if dispatch.transform_for([value]) is not None:
+        with scope.changed(device=device, placement="silent"):
+            return casts.cast(value, dtype=value.dtype)
+    executor, source = scope.current().executor, value.spec.device
+    if executor and source and value.handler is not source and not source.wraps:
+        return executor.transfer(value, device)
+    return device.receive(value)
 
 
 def _holds_tensors(obj: Any) -> bool:

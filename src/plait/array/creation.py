@@ -34,6 +34,7 @@ from plait.core.handler import Handler
 from plait.core.scope import PLAIN, current
 from plait.core.spec import Spec
 from plait.core.value import Value
+from plait.devices.cpu.device import Cpu
 from plait.primitives import creation
 
 _INT, _SHORT, _HALF = {int}, 1 << 20, 1 << 63
@@ -43,7 +44,7 @@ _constants: Cache[Any, tuple[Spec, Handler, Any]] = Cache(1024)
 def _made(make: Callable[..., Any], device: Any, *args: Any, **attrs: Any) -> Any:
     if device is None or (current() is PLAIN and device is context.default_device()):
         return make(*args, **attrs)
-    with context.device(device):
+    with context.device(context.context().find(device)):
         return make(*args, **attrs)
 
 
@@ -69,7 +70,7 @@ def _filled(shape: Any, fill: Any, dtype: Any, device: Any, kind: dtypes.Kind | 
     dtype = _dtype(dtype, kind or scalar_kind(fill))
     fill = b"" if kind and fill == 0 and dtype is dtypes.string else python_scalar(fill)
     value = _made(creation.full, device, fill=fill, shape=as_shape(shape), dtype=dtype)
-    if key and type(value.payload) is np.ndarray:
+    if key and type(value.handler) is Cpu:
         _constants.put(key, (value.spec, value.handler, value.payload))
     return Tensor(value)
 

@@ -65,10 +65,10 @@ def device_of(x: Tensor) -> tuple[int, int]:
 
 def export(x: Tensor, stream: Any, max_version: Any, dl_device: Any, copy: bool | None) -> Any:
     value, target = x._value, device_of(x) if dl_device is None else tuple(dl_device)
-    holder: Any = value.handler
+    holder: Any = value.handler.settled(value).handler
     if hasattr(holder, "to_dlpack") and target == device_of(x):
         return holder.to_dlpack(value, stream=stream, max_version=max_version, copy=copy)
-    if target != (_CPU, 0) or value.dtype is dtypes.string:
+    if target != (_CPU, 0) or value.dtype is dtypes.string or x.device.group:
         raise CannotShare(f"it cannot be exported to the DLPack device {target}").at(f"__dlpack__({value.spec})")
     array = fetch(value)
     if not array.flags.writeable and getattr(array.base, "ndim", None) == 0 and array is value.payload:

@@ -21,6 +21,7 @@ from plait.core.op import Op
 from plait.core.scope import PLAIN, current
 from plait.core.value import Value
 from plait.devices.cpu import buffers
+from plait.devices.cpu.device import Cpu
 from plait.primitives import assembly, indexing, views
 
 _BASIC = {int, slice, type(None), type(...)}
@@ -187,7 +188,7 @@ def _select_by_tensors(x: Tensor, picks: list[Any], layout: list[Any]) -> _Selec
 
 def _host_key(x: Value, key: Any) -> tuple[Any, ...] | None:
     """The key for NumPy, if it may act on `x` directly. Keys vary too much to be worth a plan each."""
-    if type(x.payload) is not np.ndarray or current() is not PLAIN:
+    if type(x.handler) is not Cpu or (current() is not PLAIN and not dispatch.is_direct(x)):
         return None
     parts = key if type(key) is tuple else (key,)
     if _BASIC.issuperset(map(type, parts)):
@@ -302,7 +303,7 @@ def apply_update(old: Value, update: Update | HostUpdate, is_alone: bool) -> Val
         except (IndexError, TypeError, ValueError):
             update, is_alone = _plan_primitive(Tensor(old), update.key, Tensor(update.new)), False  # names the fault
     device = old.spec.device
-    is_plain = current().trace is None and all(value.handler is device for value in (old, *update.rest))
+    is_plain = dispatch.is_direct(old) and all(value.handler is device for value in update.rest)
     if (
         is_alone
         and is_plain

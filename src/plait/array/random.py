@@ -5,6 +5,7 @@ The generator is SplitMix64: its nth output is a hash of the state plus n times 
 
 import math
 import secrets
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -65,6 +66,17 @@ def _fraction(word: Tensor, dtype: DType, shift: int = 0) -> Tensor:
     bits = _PRECISION[dtype]
     whole = astype((word << shift if shift else word) >> 64 - bits, dtypes.int64 if bits > 31 else dtypes.int32)
     return astype(astype(whole, dtype.widened) * 2.0**-bits, dtype)
+
+
+@composite()
+def _offset(member: Tensor) -> Tensor:
+    """How far along the stream a member of a parallel device draws. The first draws what one device would."""
+    return _mix(astype(member, uint64))
+
+
+def beside(x: Tensor) -> AbstractContextManager[None]:
+    """Where to draw numbers for `x`, so that each member of a parallel device gets its own even with no scope."""
+    return scope.changed(device=x.device) if x.device.group and not scope.current().device else nullcontext()
 
 
 @composite()
@@ -166,8 +178,17 @@ class Generator(Container):
         self.state.assign(_start(seed))
 
     def _draw(self, sampler: Any, *args: Any) -> Tensor:
+        active = scope.current()
+        if active.placement != "silent":  # the state is no input of the user's
+            with scope.changed(placement="silent"):
+                return self._draw(sampler, *args)
+        group = (active.device or self.state.device).group
         with self.state._cell.lock:
-            result, state = sampler(self.state, *args)
+            if group is None:
+                result, state = sampler(self.state, *args)
+            else:
+                result, state = sampler(self.state + (offset := _offset(group.numbers)), *args)
+                state = state - offset
             self.state._cell.write(state._value)
         return result
 
@@ -206,7 +227,8 @@ class Generator(Container):
     @located
     def categorical(self, logits: Operand, axis: int = -1) -> Tensor:
         """An index along `axis`, drawn with the probabilities `softmax(logits)`."""
-        return self._draw(_categorical, logits, axis)
+        with beside(logits := as_tensor(logits)):
+            return self._draw(_categorical, logits, axis)
 
     @located
     def permutation(self, x: Operand, axis: int = 0) -> Tensor:
@@ -231,7 +253,7 @@ def _start(seed: int | None) -> int:
     return secrets.randbits(64) if seed is None else _mix((as_int(seed, "a seed") + _GAMMA) & _MASK)
 
 
-with scope.changed(trace=None, frame=None):  # this module may first be imported while a function is traced
+with scope.changed(**scope.PLAIN._asdict()):  # this module may first be imported in a trace or another context
     default = Generator()
 seed, uniform, normal, integers = default.seed, default.uniform, default.normal, default.integers
 categorical, permutation = default.categorical, default.permutation

@@ -11,9 +11,10 @@ import numpy as np
 from plait.base import dims
 from plait.base.builtin import allocator
 from plait.base.dtypes import DType
-from plait.base.errors import Error, InvalidArgument
+from plait.base.errors import InvalidArgument
 from plait.core import context, scope
 from plait.core.handler import Device
+from plait.core.spec import Spec
 from plait.core.state import fetch
 from plait.core.value import Value
 
@@ -34,7 +35,12 @@ class DebugInfo(NamedTuple):
 
 def unshared(value: Value) -> Value:
     """The value in memory of its own, which matters only to those who share memory through DLPack or NumPy."""
-    return value.handler.compact(value) if isinstance(value.handler, Device) else value
+    holder = value.handler.settled(value).handler
+    return holder.compact(value) if isinstance(holder, Device) else value
+
+
+def known_sizes(spec: Spec) -> tuple[Any, ...]:
+    return tuple(size if isinstance(size, int) else None for size in spec.shape)
 
 
 def _summary(array: np.ndarray, prefix: str) -> str:
@@ -63,8 +69,9 @@ class Tensor(Operators):
 
     @property
     def shape(self) -> tuple[Any, ...]:
-        """The size of each axis. Under `signature=`, a named size is a symbol."""
-        return self._value.spec.shape
+        """The size of each axis. Under `signature=`, a named size is a symbol. One that differs among parts is None."""
+        spec = self._value.spec
+        return spec.shape if spec.is_static or self._value.handler.level else known_sizes(spec)
 
     @property
     def dtype(self) -> DType:
@@ -78,8 +85,14 @@ class Tensor(Operators):
     @property
     def backing_device(self) -> Device:
         """Where its bytes are. That is `device`, unless that one wraps tensors of another."""
-        inner = self._value.payload
+        inner = self.payload if self.device.wraps else None
         return inner.backing_device if isinstance(inner, Tensor) else self.device
+
+    @property
+    def payload(self) -> Any:
+        """What its device gave to `wrap`, if that is a `pt.Device` of the user's. Otherwise None."""
+        value = self._value
+        return value.handler.settled(value).handler.payload_of(value)
 
     @property
     def ndim(self) -> int:
@@ -112,10 +125,11 @@ class Tensor(Operators):
 
     def debug_info(self) -> DebugInfo:
         """How the tensor lies on its device: its `shape`, its `strides` in bytes, and the `nbytes` of its elements."""
-        inner = self._value.payload
+        value, wrapped = self._value, self.payload
+        inner = value.payload if wrapped is None else wrapped
         if isinstance(inner, Tensor):
             return inner.debug_info()
-        packed = tuple(step * self.dtype.itemsize for step in dims.row_major(self.shape))
+        packed = tuple(step * self.dtype.itemsize for step in dims.row_major(value.shape))
         return DebugInfo(self.shape, getattr(inner, "strides", packed), self.nbytes)
 
     def _rebind(self, value: Value) -> None:
@@ -184,8 +198,9 @@ class Tensor(Operators):
     def __repr__(self) -> str:
         name = type(self).__name__
         try:
-            contents = _summary(self.numpy(), f"{name}(")
-        except Error:
+            value = self._value
+            contents = value.handler.settled(value).handler.summary(value) or _summary(self.numpy(), f"{name}(")
+        except Exception:  # a user's device may raise anything
             contents = "<no value>"
         contents = contents if len(contents) < 1500 else f"{contents[:1500]}..."
         return f"{name}({contents}, shape={self.shape}, dtype={self.dtype}, device={self.device.short_name})"

@@ -1,35 +1,60 @@
 """Tensors whose value can be replaced, by compiled functions too."""
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Self
 
 from plait.array import indexing
 from plait.array.convert import Operand, asarray
 from plait.array.elementwise import add, subtract
 from plait.array.operators import Binary, updated
-from plait.array.tensor import Tensor
+from plait.array.tensor import Tensor, known_sizes, unshared
 from plait.base.dtypes import DType
-from plait.base.errors import Error, InvalidArgument
+from plait.base.errors import Error, FailedPrecondition, InvalidArgument
 from plait.base.ownership import ALONE, references
 from plait.core import context, dispatch, scope
 from plait.core.handler import Device
+from plait.core.placement import require_placed
 from plait.core.state import Cell
 from plait.core.value import Value
+
+_NUMBERS, _AS_IT_IS = (int, float), nullcontext()
 
 
 class Variable(Tensor):
     """Mutable state of a fixed shape, dtype and device, usable wherever a tensor is.
 
-    Optimizers update the variables that are `trainable`.
+    Optimizers update the variables that are `trainable`. One with a `shared_name` enters its device's resources,
+    where `Variable.lookup` finds it.
     """
 
     __slots__ = ("_cell", "trainable")
 
-    def __init__(self, initial: Operand, trainable: bool = True, *, dtype: Any = None, device: Any = None) -> None:
+    def __init__(
+        self,
+        initial: Operand,
+        trainable: bool = True,
+        *,
+        dtype: Any = None,
+        device: Any = None,
+        shared_name: str | None = None,
+    ) -> None:
         value = asarray(initial, dtype=dtype, device=scope.current().device if device is None else device)._value
         if trace := scope.current().trace:  # each call of the function makes the variable anew
             value = trace.own(value)
-        self._cell = Cell(value.handler.compact(value) if isinstance(value.handler, Device) else value)
-        self.trainable = trainable
+        self._cell, self.trainable = Cell(unshared(value)), trainable
+        if shared_name is not None:
+            if value.handler.level:
+                raise FailedPrecondition("a shared variable must be made outside pt.function").at("Variable")
+            self.device.share(shared_name, self)
+
+    @staticmethod
+    def lookup(shared_name: str, device: Any = None) -> "Variable":
+        """The variable that was made on that device with that `shared_name`."""
+        holder = (dispatch.place([]) or context.default_device()) if device is None else context.context().find(device)
+        found = holder.shared(shared_name)
+        if not isinstance(found, Variable):
+            raise InvalidArgument(f"the resource {shared_name!r} is a {type(found).__name__}").at("Variable.lookup")
+        return found
 
     @property
     def _value(self) -> Value:  # type: ignore[override]
@@ -37,7 +62,8 @@ class Variable(Tensor):
 
     @property
     def shape(self) -> tuple[Any, ...]:
-        return self._cell.spec.shape
+        spec = self._cell.spec
+        return spec.shape if spec.is_static or scope.current().trace else known_sizes(spec)
 
     @property
     def dtype(self) -> DType:
@@ -54,8 +80,10 @@ class Variable(Tensor):
     def assign(self, new: Operand) -> None:
         """Replace the value with one of the same shape, whose dtype promotes to this one's."""
         try:
-            value = indexing.assignable(self, new)._value
-            if value.shape != self.shape:
+            with self._at_home(new):
+                value = indexing.assignable(self, new)._value
+                require_placed([value], self.device)
+            if value.shape != self._cell.spec.shape:
                 raise InvalidArgument(f"a value of shape {value.shape} cannot replace it")
         except Error as error:
             raise error.at(dispatch.describe_call("assign", [self._cell.spec])) from None
@@ -71,15 +99,27 @@ class Variable(Tensor):
 
     def _update(self, op: Binary, other: Any) -> Self:
         with self._cell.lock:
-            self._cell.write(updated(self, op, other)._value)
+            if scope.current().device is None and type(other) in _NUMBERS:
+                result = updated(self, op, other)
+            else:
+                with self._at_home(other):
+                    result = updated(self, op, other)
+            self._cell.write(result._value)
         return self
+
+    def _at_home(self, operand: Any) -> AbstractContextManager[None]:
+        """An assignment runs at the variable, whatever the scope or the operand's device."""
+        device = self._cell.spec.device
+        if device is None or (scope.current().device or getattr(operand, "device", device)) is device:
+            return _AS_IT_IS
+        return scope.changed(device=device.at_home())
 
     def __setitem__(self, key: Any, new: Any) -> None:
         cell = self._cell
         try:
-            with cell.lock:
+            with cell.lock, self._at_home(new):
                 update = indexing.plan_update(self, key, new)
-                if scope.current().frame is not None:
+                if scope.current().frame or scope.current().executor or self.device.wraps:
                     return cell.write(indexing.apply_update(cell.read(), update, False))
                 value, cell.value = cell.stored(), None
                 try:

@@ -41,9 +41,13 @@ class Error(Exception):
     """The base of every error that Plait raises."""
 
     reason: str | None = None
+    is_placed = False
+    """It comes from a queued op, and names the line that issued it, wherever it is raised."""
 
     def at(self, call: str, line: str | None = None) -> Self:
         """Put the user's line and the failed call before the reason, in place of any inner call named so far."""
+        if self.is_placed:
+            return self
         if self.reason is None:
             self.reason = str(self)
         self.args = (f"{line or user_line()}: {call}: {self.reason}",)

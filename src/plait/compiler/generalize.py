@@ -20,7 +20,12 @@ _shared: Cache[Hashable, Graph] = Cache(4096)
 
 def generalize(graph: Graph) -> Graph:
     """One graph for all that differ only in such sizes, within a factor of two; or `graph` if that cannot be had."""
-    if not graph.is_static or len(graph.nodes) > _MAX_NODES or any(node.subgraphs for node in graph.nodes):
+    if (
+        graph.disabled
+        or not graph.is_static
+        or len(graph.nodes) > _MAX_NODES
+        or any(node.subgraphs for node in graph.nodes)
+    ):
         return graph
     try:
         general = _with_symbols(graph)
@@ -72,4 +77,4 @@ def _structure(graph: Graph) -> Hashable:
     values = [*graph.inputs, *[value for node in graph.nodes for value in node.outputs]]
     number = {value: position for position, value in enumerate(values)}.__getitem__
     nodes = tuple((n.op, attr_key(tuple(n.attrs.items())), n.line, *map(number, n.inputs)) for n in graph.nodes)
-    return tuple(value.spec for value in graph.inputs), nodes, tuple(map(number, graph.outputs))
+    return tuple(value.spec.on(None) for value in graph.inputs), nodes, tuple(map(number, graph.outputs))

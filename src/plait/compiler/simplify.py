@@ -17,12 +17,16 @@ from plait.primitives.families import replaced
 
 def simplify(graph: Graph) -> Graph:
     """Fold constants and views, do elementwise work before a broadcast, and compute each live value once."""
-    rewriter = _Rewriter()
+    rewriter = _Rewriter(graph.disabled)
+
+    def inner(body: Graph) -> Graph:
+        return simplify(body.replace(disabled=graph.disabled) if graph.disabled else body)
+
     renames: dict[Value, Value] = {}
     for node in remove_dead_code(graph).nodes:
         rewriter.node = node
         inputs = [renames.get(value, value) for value in node.inputs]
-        attrs = {key: _map_graphs(attr, simplify) for key, attr in node.attrs.items()}
+        attrs = {key: _map_graphs(attr, inner) for key, attr in node.attrs.items()}
         renames.update(zip(node.outputs, rewriter.add(node.op, inputs, attrs), strict=True))
     outputs = [renames.get(value, value) for value in graph.outputs]
     return remove_dead_code(graph.replace(nodes=rewriter.seen.values(), outputs=outputs))
@@ -48,19 +52,21 @@ class _Rewriter:
 
     node: Node  # the original that is being replaced
 
-    def __init__(self) -> None:
+    def __init__(self, disabled: frozenset[str]) -> None:
+        self.rules = [rule for rule in _RULES if _PASS_OF.get(rule, "algebra") not in disabled]
+        self.merges = "cse" not in disabled
         self.seen: dict[Hashable, Node] = {}
         self.makers: dict[Value, Node] = {}
 
     def add(self, op: Op, inputs: Sequence[Value], attrs: dict[str, Any]) -> tuple[Value, ...]:
-        for rule in _RULES:
+        for rule in self.rules:
             if (simpler := rule(self, op, inputs, attrs)) is not None:
                 return (simpler,)
         specs = op.unpacked(op.infer(*[value.spec for value in inputs], **attrs))
         outputs = tuple(Value(spec.on(like.spec.device), like.handler) for spec, like in zip(specs, self.node.outputs))  # noqa: B905
         node = Node(op, tuple(inputs), attrs, outputs, self.node.line)
         is_repeatable = op.checks is not None or not node.has_effect  # a check that passed once passes again
-        node = self.seen.setdefault(node.key() if is_repeatable else node, node)
+        node = self.seen.setdefault(node.key() if is_repeatable and self.merges else node, node)
         self.makers.update(dict.fromkeys(node.outputs, node))
         return node.outputs
 
@@ -239,3 +245,6 @@ _RULES = (
     _add_slabs_apart,
     _add_zero_once,
 )
+_PASS_OF = {_fold_constants: "fold", _fold_views: "views"}
+PASSES = ("fold", "views", "algebra", "cse")
+"""The names by which `Graph.disabled` turns parts of `simplify` off."""

@@ -1,10 +1,11 @@
 """Sends each op to its handler: transforms first, then a device."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from plait.base.errors import Error
+from plait.base.errors import Error, Unimplemented, user_line
 from plait.core import context, scope
+from plait.core.placement import place, require_placed, warn_once
 
 if TYPE_CHECKING:
     from plait.core.graph import Graph
@@ -12,12 +13,26 @@ if TYPE_CHECKING:
     from plait.core.op import Op
     from plait.core.value import Value
 
+__all__ = ["call", "describe_call", "execute", "fallback", "is_direct", "place", "place_op"]
+
 
 def execute(op: "Op", inputs: Sequence["Value"], attrs: "Attrs", near: "Device | None" = None) -> "Values":
     """Apply a primitive. It runs on `near` if neither the scope nor an input says where."""
     try:
-        handler, inputs = route(inputs, near)
-        return handler.execute(op, inputs, attrs)
+        if (top := transform_for(inputs)) is not None:
+            if near is None or inputs or scope.current().device:
+                return top.execute(op, inputs, attrs)
+            with scope.changed(device=near):
+                return top.execute(op, inputs, attrs)
+        if op.move is not None:
+            return op.move([value.handler.settled(value) for value in inputs], **attrs)
+        device = place_op(op, inputs) or _unplaced(near if near and near.accepts(op) else None)
+        handler, given = route(device, inputs)
+        try:
+            return handler.execute(op, given, attrs)
+        except Unimplemented as error:
+            with scope.changed(device=fallback(device, error), placement="silent"):
+                return execute(op, inputs, attrs)
     except Error as error:
         if error.reason is None:
             error.at(describe_call(op.name, [value.spec for value in inputs]))
@@ -26,37 +41,69 @@ def execute(op: "Op", inputs: Sequence["Value"], attrs: "Attrs", near: "Device |
 
 def call(graph: "Graph", inputs: Sequence["Value"], near: "Device | None" = None) -> "Values":
     """Run a graph, as one unit where its handler can."""
-    handler, inputs = route(inputs, near)
-    return handler.call(graph, inputs)
+    if (top := transform_for(inputs)) is not None:
+        return top.call(graph, inputs)
+    device = place(inputs) or _unplaced(near)
+    if device.wraps and not all(device.accepts(node.op) for node in graph.nodes):
+        return graph.replay(inputs, device)
+    handler, given = route(device, inputs)
+    try:
+        return handler.call(graph, given)
+    except Unimplemented as error:
+        with scope.changed(device=fallback(device, error), placement="silent"):
+            return call(graph, inputs)
 
 
-def route(inputs: Sequence["Value"], near: "Device | None" = None) -> tuple["Handler", Sequence["Value"]]:
-    """The handler for an op on these inputs, and the inputs as it should get them."""
-    active = scope.current()
-    top: Handler | None = active.trace
+def transform_for(inputs: Sequence["Value"]) -> "Handler | None":
+    """The handler of the highest level among the inputs and the active trace, unless all are devices."""
+    top: Handler | None = scope.current().trace
     level = top.level if top else 0
     for value in inputs:
         if value.handler.level > level:
             top, level = value.handler, value.handler.level
-    if top is not None:
-        return top, inputs
-    device = place(inputs) or near or context.default_device()
-    handler = device if active.observer is None else active.observer(device)
+    return top
+
+
+def place_op(op: "Op", inputs: Sequence["Value"]) -> "Device | None":
+    """The device that the scope or the inputs choose, or the next best if that one does not accept the op."""
+    device = place(inputs)
+    if device is None or not device.wraps or device.accepts(op):
+        return device
+    with scope.changed(device=None):
+        return place_op(op, [value for value in inputs if value.spec.device is not device]) or context.default_device()
+
+
+def _unplaced(near: "Device | None") -> "Device":
+    return near.at_home() if near else context.default_device()
+
+
+def route(device: "Device", inputs: Sequence["Value"]) -> tuple["Handler", Sequence["Value"]]:
+    """The handler in front of a device, and the inputs as that should get them."""
+    active = scope.current()
+    if active is not scope.PLAIN:
+        scope.require_uncancelled()
+        require_placed(inputs, device)
+        if active.executor is not None:
+            return active.executor.before(device), inputs
+    handler = device.handler if active.observer is None else active.observer(device)
     for value in inputs:
         if value.handler is not device:
             return handler, [device.receive(value) for value in inputs]
     return handler, inputs
 
 
-def place(inputs: Iterable["Value"]) -> "Device | None":
-    """The device that the scope or the inputs choose."""
-    chosen = scope.current().device
-    if chosen is None:
-        for value in inputs:
-            device = value.spec.device
-            if device is not None and (chosen is None or device.priority > chosen.priority):
-                chosen = device
-    return chosen
+def fallback(device: "Device", error: Unimplemented) -> "Device":
+    """The CPU, if the context lets it do what `device` cannot. Otherwise this raises the error."""
+    owner = context.context()
+    if not owner.soft_placement or device is owner.cpu:
+        raise error
+    warn_once(f"soft {device}", f"{device} cannot run an op, so the CPU does: {error}", scope.blamed() or user_line())
+    return owner.cpu
+
+
+def is_direct(value: "Value") -> bool:
+    """Whether an op on this value would go straight to the device that holds it, with nothing in between."""
+    return not any(scope.current()[: scope.SITE.start]) and place([value]) is value.handler
 
 
 def describe_call(name: str, operands: Sequence[Any]) -> str:

@@ -60,10 +60,12 @@ class Graph:
     input_names: tuple[str, ...] = ()
     output_names: tuple[str, ...] = ()
     """Like `input_names`: one for each, or none at all."""
+    disabled: frozenset[str] = frozenset()
+    """The compiler's passes that must leave it alone."""
 
     def replace(self, **fields: Any) -> "Graph":
         """A graph with other fields. Names are dropped if what they name changes in number."""
-        fields = {key: field if key == "name" else tuple(field) for key, field in fields.items()}
+        fields = {key: field if key in ("name", "disabled") else tuple(field) for key, field in fields.items()}
         for side in ("input", "output"):
             if len(fields.get(f"{side}s", old := getattr(self, f"{side}s"))) != len(old):
                 fields.setdefault(f"{side}_names", ())
@@ -72,6 +74,11 @@ class Graph:
     @cached_property
     def has_effect(self) -> bool:
         return any(node.has_effect for node in self.nodes)
+
+    @cached_property
+    def has_lines(self) -> bool:
+        """Whether it comes from a user's function, and not from one public op."""
+        return any(node.line for node in self.nodes)
 
     @cached_property
     def derived(self) -> dict[Hashable, Any]:
@@ -85,6 +92,11 @@ class Graph:
     def bind(self, specs: Sequence[Spec]) -> dict[Symbol, Dim]:
         """The value of each symbol in the inputs' shapes, when the inputs have these specs."""
         return {} if self.is_static else bind_symbols([value.spec for value in self.inputs], specs)
+
+    def specs_for(self, specs: Sequence[Spec], values: Sequence[Value]) -> tuple[Spec, ...]:
+        """The specs of some of its values, when the inputs have these specs."""
+        declared, sizes = tuple([value.spec for value in values]), self.bind(specs)
+        return substitute_attr(declared, sizes) if sizes else declared
 
     def replay(self, inputs: Sequence[Value], near: "Device | None" = None) -> tuple[Value, ...]:
         """Apply the nodes one by one, under whatever handlers the inputs and the scope bring."""

@@ -9,7 +9,9 @@ import numpy as np
 
 from plait.base.errors import FailedPrecondition, Unimplemented
 from plait.base.names import DeviceName
+from plait.core import context as contexts
 from plait.core.graph import Graph
+from plait.core.resources import Resources
 from plait.core.value import Value
 
 if TYPE_CHECKING:
@@ -37,6 +39,18 @@ class Handler:
         """The contents on the host. The caller must not write to them."""
         raise NotImplementedError
 
+    def settled(self, value: Value) -> Value:
+        """The value once the queued op that makes it has run. If that failed, this raises its error."""
+        return value
+
+    def payload_of(self, value: Value) -> Any:
+        """What a user's device wrapped, or None."""
+        return None
+
+    def summary(self, value: Value) -> str | None:
+        """What `repr` shows in place of the elements, if anything."""
+        return None
+
 
 class Transform(Handler):
     """A handler that lasts for one call of a user's function. One that began later has a higher level."""
@@ -59,9 +73,17 @@ class Device(Handler):
     """A place where tensors live and ops run."""
 
     priority = 0  # with no scope and mixed inputs, the op runs on the device whose priority is highest
+    wraps = False
+    """Its tensors stand for others, and its results may differ from the CPU's. No other device may do its work."""
+    group: Any = None
+    """The parallel device whose members hold its tensors, if there is one."""
+    context: "contexts.Context | None" = None
+    pending_transfers = 0
 
     def __init__(self, name: DeviceName) -> None:
         self.name = name
+        self.handler: Handler = self
+        """What gets its ops. For a device that is written in terms of tensors, that converts from and to values."""
 
     @property
     def type(self) -> str | None:
@@ -81,7 +103,50 @@ class Device(Handler):
 
     def receive(self, value: Value) -> Value:
         """A value of any device, on this one."""
-        return value if value.handler is self else self.from_numpy(value.handler.to_numpy(value))
+        if value.handler is self:
+            return value
+        source = value.handler.settled(value).handler
+        if source is not self and isinstance(source, Device):
+            value = source.send(value, self)
+        return value if value.handler is self else self.adopt(value)
+
+    def send(self, value: Value, target: "Device") -> Value:
+        """The first half of a copy: one of this device's values, in a form that `target` can adopt."""
+        return value
+
+    def adopt(self, value: Value) -> Value:
+        """The second half."""
+        return self.from_numpy(value.handler.to_numpy(value))
+
+    def accepts(self, op: "Op") -> bool:
+        """Whether it runs that primitive. One that it does not is placed as if its inputs had been copied out."""
+        return True
+
+    def shares_payloads(self, other: "Device | None") -> bool:
+        """Whether the payloads of `other` are good here as they are."""
+        return other is self
+
+    def at_home(self) -> "Device":
+        """The device that runs ops on this one's values in the present context."""
+        return self
+
+    def call_together(
+        self, members: Sequence["Device"], graphs: Sequence[Graph], inputs: Sequence[Sequence[Value]]
+    ) -> list[Values] | None:
+        """Run a graph on each member of a parallel device, with the collectives among themselves, if they can."""
+        return None
+
+    @property
+    def resources(self) -> Resources:
+        """The named objects that it keeps."""
+        return (self.context or contexts.context()).resources_of(self)
+
+    def share(self, name: str, variable: Any) -> None:
+        """Keep a variable under its `shared_name`."""
+        self.resources.create(name, variable, close=lambda variable: variable._cell.delete())
+
+    def shared(self, name: str) -> Any:
+        return self.resources.get(name)
 
     def call(self, graph: Graph, inputs: Sequence[Value]) -> Values:
         return graph.replay(inputs, near=self)
@@ -111,6 +176,15 @@ class Device(Handler):
 
     def wait(self) -> None:
         """Return when all the work issued so far is done."""
+
+    def settle(self, values: Sequence[Value] = ()) -> None:
+        """Raise now if these values, or any work issued so far, will fail. A variable must not take such a value."""
+
+    def clear_error(self) -> None:
+        """Forget the failure of earlier work, which `wait` raises."""
+
+    def close(self) -> None:
+        """Called once, when the context that it was added to closes."""
 
     def trim(self) -> None:
         """Give back the memory that is kept only for reuse."""
@@ -142,5 +216,8 @@ class Executable:
 
         If it raises, no input has changed, unless an interrupt came too late: that exception has the `_results`.
         """
-        results = self.device.call(self.graph, arguments[: len(self.graph.inputs)])
-        return tuple(self.device.receive(value).payload for value in results)
+        results = self.device.handler.call(self.graph, arguments[: len(self.graph.inputs)])
+        results = tuple(map(self.device.receive, results))
+        if self.reusable:
+            self.device.settle(results)
+        return tuple([value.payload for value in results])

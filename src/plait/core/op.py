@@ -41,6 +41,10 @@ class Op:
     """`(*arrays)`: like `kernel`, but leaves the result in the first array."""
     work: Callable[..., Dim] | None = None
     """`(*specs)`: roughly how many additions `kernel` is worth, if that is not one for each element."""
+    run: Callable[..., Any] | None = None
+    """`(inputs)`: the results of an op that holds graphs, by calling them; None if it cannot read its predicate."""
+    move: Callable[..., Any] | None = None
+    """`(inputs)`: the results of an op that only regroups values of several devices. `infer` says where they are."""
     is_elementwise: bool = False
     is_view: bool = False
     has_effect: bool = False
@@ -68,5 +72,5 @@ def register(op: Op) -> Op:
 
 
 def no_such_op(name: str, known: list[str]) -> NotFound:
-    close = difflib.get_close_matches(name, known)
+    close = difflib.get_close_matches(str(name), known)
     return NotFound(f"there is no op named {name!r}" + (f"; did you mean {' or '.join(close)}?" if close else ""))

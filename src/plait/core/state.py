@@ -2,9 +2,9 @@
 
 import itertools
 import threading
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -14,6 +14,9 @@ from plait.base.forking import hold_during_fork
 from plait.core import scope
 from plait.core.value import Value
 
+if TYPE_CHECKING:
+    from plait.core.executor import Executor
+
 _order = itertools.count()
 _cells: WeakValueDictionary[int, "Cell"] = WeakValueDictionary()
 
@@ -22,42 +25,71 @@ class Cell:
     """The storage of one variable.
 
     A writer holds `lock`; several locks are taken by rising `order`. While a call may be overwriting the memory,
-    `value` is None, and a reader that finds it so waits for the lock.
+    `value` is None, and a reader that finds it so waits for the lock. It is also None while the latest write
+    is `queued` on an executor; that value becomes the one before it if the write is dropped.
     """
 
-    __slots__ = ("__weakref__", "lock", "order", "spec", "value")
+    __slots__ = ("__weakref__", "is_deleted", "lock", "order", "queued", "spec", "value")
 
     def __init__(self, value: Value) -> None:
         self.value: Value | None = value
+        self.queued: Value | None = None
+        self.is_deleted = False
         self.spec, self.lock, self.order = value.spec, threading.RLock(), next(_order)
         _cells[self.order] = self
 
     def read(self) -> Value:
         frame = scope.current().frame
-        return self.stored() if frame is None else frame.read(self)
+        return self.latest() if frame is None else frame.read(self)
 
     def write(self, value: Value) -> None:
-        frame = scope.current().frame
-        if frame is not None:
-            frame.written[self] = value
+        active = scope.current()
+        if active.frame is not None:
+            active.frame.written[self] = value
+        elif active.executor is not None:
+            _queue_writes(active.executor, {self: value}, "op")
         else:
             value = self.placed(value)
             with self.lock:
-                self.value = value
+                self.value, self.queued = value, None
+
+    def writes(self, value: Value) -> dict["Cell", Value]:
+        """The writes that give it that value: to itself, unless it stands for other cells."""
+        return {self: value}
 
     def placed(self, value: Value) -> Value:
         if self.spec.device is None:
             raise FailedPrecondition("a variable made inside a traced function was used after it ended")
-        return self.spec.device.receive(value)
+        if self.is_deleted:
+            self.latest()
+        if value.handler is not self.spec.device:
+            with scope.assigning():
+                value = self.spec.device.receive(value)
+        self.spec.device.settle((value,))
+        return value
+
+    def latest(self) -> Value:
+        """The value after every write so far, which may not have been computed yet."""
+        if (value := self.value) is not None:
+            return value
+        with self.lock:
+            value = self.queued if self.value is None else self.value
+        if value is None:
+            fault = "after it was deleted" if self.is_deleted else "while a compiled call was overwriting it"
+            raise FailedPrecondition(f"a variable was used {fault}")
+        return value
 
     def stored(self) -> Value:
         value = self.value
         if value is None:
             with self.lock:
-                value = self.value
-            if value is None:
-                raise FailedPrecondition("a variable was read while a compiled call was overwriting it")
+                value = self.latest()
+                self.value, self.queued = value.handler.settled(value), None
         return value
+
+    def delete(self) -> None:
+        with self.lock:
+            self.value, self.queued, self.is_deleted = None, None, True
 
 
 class Frame:
@@ -79,7 +111,7 @@ class Frame:
         return self.read_outside(cell)
 
     def read_outside(self, cell: Cell) -> Value:
-        return cell.stored() if self.parent is None else self.parent.read(cell)
+        return cell.latest() if self.parent is None else self.parent.read(cell)
 
 
 def fetch(value: Value) -> np.ndarray:
@@ -104,11 +136,31 @@ def holding(cells: Iterable[Cell]) -> AbstractContextManager[None]:
 
 def write_all(values: Mapping[Cell, Value]) -> None:
     """Write to every one of these variables or, if that is interrupted or fails, to none."""
+    values = {target: new for cell, value in values.items() for target, new in cell.writes(value).items()}
     if frame := scope.current().frame:
         return frame.written.update(values)
+    if executor := scope.current().executor:
+        return _queue_writes(executor, values, "commit")
     placed = [cell.placed(value) for cell, value in values.items()]
     with holding(values):
-        list(map(setattr, values, itertools.repeat("value"), placed))  # Python handles no signal inside one builtin
+        _set_all(list(values), placed, [None] * len(placed))
+
+
+def _set_all(cells: list[Cell], values: Iterable[Value | None], queued: Iterable[Value | None]) -> None:
+    names = ["value"] * len(cells) + ["queued"] * len(cells)
+    list(map(setattr, cells * 2, names, [*values, *queued]))  # Python handles no signal inside one builtin
+
+
+def _queue_writes(executor: "Executor", values: Mapping[Cell, Value], kind: str) -> None:
+    cells = list(values)
+
+    def place(given: Sequence[Value]) -> list[Value]:
+        return list(map(Cell.placed, cells, given))
+
+    if cells:
+        with holding(cells):
+            before, specs = [cell.latest() for cell in cells], [cell.spec for cell in cells]
+            _set_all(cells, [None] * len(cells), executor.submit(place, list(values.values()), specs, kind, before))
 
 
 def _holding_all() -> AbstractContextManager[None]:

@@ -10,6 +10,7 @@ from plait.core import dispatch, scope
 from plait.core.graph import MAX_NODES, Graph, Node
 from plait.core.handler import Attrs, Transform, Values
 from plait.core.op import Op
+from plait.core.placement import require_placed
 from plait.core.spec import Spec
 from plait.core.value import Value
 
@@ -49,9 +50,11 @@ class Trace(Transform):
         self.require_open()
         if len(self.nodes) >= MAX_NODES:
             raise ResourceExhausted(f"a graph may hold {MAX_NODES:,} ops; write long loops with pt.scan")
-        device = dispatch.place(inputs)
+        device = None if op.move else dispatch.place_op(op, inputs)
         specs = op.unpacked(op.infer(*[value.spec for value in inputs], **attrs))
-        outputs = tuple([Value(spec.on(device), self) for spec in specs])
+        if self.records_lines and device and not op.move:
+            require_placed(inputs, device)
+        outputs = tuple([Value(spec if op.move else spec.on(device), self) for spec in specs])
         line = scope.blamed() or (user_line() if self.records_lines else None)
         self.nodes.append(Node(op, tuple(map(self.own, inputs)), attrs, outputs, line))
         return outputs

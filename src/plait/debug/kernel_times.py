@@ -16,7 +16,7 @@ from plait.compiler.llvm.expressions import Emitter
 from plait.core.graph import Graph
 from plait.core.handler import Device, Values
 from plait.core.value import Value
-from plait.devices.cpu.native import Native, pool
+from plait.devices.cpu.native import Native
 
 # A builtin runs no bytecode, so no signal is handled, and lost, inside this call.
 _clock = ctypes.CFUNCTYPE(ctypes.c_int64)(time.perf_counter_ns)
@@ -33,8 +33,8 @@ class KernelTime(NamedTuple):
 
 
 class _Writer(emit_program._Writer):
-    def __init__(self, compiled: Compiled, table: np.ndarray) -> None:
-        super().__init__(compiled.program, host(), pool().threads)
+    def __init__(self, compiled: Compiled, table: np.ndarray, threads: int) -> None:
+        super().__init__(compiled.program, host(), threads)
         self.numbers = {kernel: number for number, kernel in enumerate(compiled.kernels)}
         self.module.declarations["times"] = "@times = external global i64"
         self.imports |= {"times": table.ctypes.data, "clock_now": ctypes.cast(_clock, ctypes.c_void_p).value or 0}
@@ -58,7 +58,7 @@ class Timed(Native):
         super().__init__(device, graph, {})
         self._compiled = compiled = super().compile()
         self._table, self._lock = np.zeros((len(compiled.kernels) + 1, 3), np.int64), threading.RLock()
-        compiled.emitted = _Writer(compiled, self._table).write()
+        compiled.emitted = _Writer(compiled, self._table, self.pool.threads).write()
         self._variant = self._caller(compiled)
 
     def measure(self, inputs: Sequence[Value]) -> tuple[Values, list[KernelTime]]:

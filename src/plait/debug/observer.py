@@ -1,7 +1,7 @@
 """Stands between dispatch and the devices for the length of a `with` block."""
 
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from plait.core import scope
 from plait.core.graph import Graph
@@ -16,11 +16,15 @@ class Observer:
     def __init__(self) -> None:
         self._outer = scope.current().observer
 
-    def active(self) -> AbstractContextManager[None]:
-        return scope.changed(observer=lambda device: _Front(self, device))
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        with scope.changed(observer=lambda device: _Front(self, device)):
+            yield
+        if executor := scope.current().executor:  # it sees a queued op when that runs
+            executor.drain()
 
     def below(self, device: Device) -> Handler:
-        return device if self._outer is None else self._outer(device)
+        return device.handler if self._outer is None else self._outer(device)
 
     def execute(self, device: Device, op: Op, inputs: Sequence[Value], attrs: Attrs) -> Values:
         raise NotImplementedError

@@ -19,7 +19,9 @@ def dropout(
     if not training or rate == 0:
         return pt.asarray(x)
     x = as_tensor(x)
-    return _dropout(x, (generator or random.default).uniform(x.shape, dtype=pt.float32), rate)
+    with random.beside(x):
+        draws = (generator or random.default).uniform(x._value.shape, dtype=pt.float32)
+    return _dropout(x, draws, rate)
 
 
 @composite(2)

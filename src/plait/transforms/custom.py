@@ -180,8 +180,8 @@ class CustomVjp:
                 raise InvalidArgument("its rules take every argument by position").at("custom_vjp")
             args = bound.args
         call = _Call(self, args)
-        handler = dispatch.route(call.args.values)[0]
-        if not handler.level:
+        handler = dispatch.transform_for(call.args.values)
+        if handler is None:
             return call.form.tree(call.primal(*call.args.values))
         results = call.record(handler) if isinstance(handler, Tape) and handler.is_open else None
         return call.form.tree(call.stage() if results is None else results)

@@ -29,8 +29,7 @@ class HigherOrder(Op):
     """`(inputs, tangents)`: the results and their tangents."""
     with_pullback: Callable[..., tuple[Sequence[Value], Pull]]
     """`(inputs, wanted)`: the results, and a function from their cotangents to those of the inputs."""
-    run: Callable[..., Sequence[Value]]
-    """`(inputs)`: the results, by calling the graphs."""
+    run: Callable[..., Any]
     many_results: bool = True
 
 
@@ -41,7 +40,7 @@ def derived(graph: Graph, make: Callable[..., T], *options: Hashable) -> T:
     known, key = graph.derived[derived], (make, options)
     found = known.get(key)
     if found is None:
-        with scope.changed(device=None):
+        with scope.changed(device=None, placement="silent"):
             found = known.put(key, make(graph, *options))
     return found
 

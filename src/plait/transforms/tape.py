@@ -116,6 +116,9 @@ class Tape(Transform):
         self, entries: list[_Entry], outputs: Sequence[Value], cotangents: Tangents, inputs: Sequence[Value]
     ) -> Tangents:
         """The cotangents of `inputs`. It empties `entries` as it goes, which frees what each step saved."""
+        if scope.current().placement != "silent":  # the forward pass has met the policy
+            with scope.changed(placement="silent"):
+                return self.pull_back(entries, outputs, cotangents, inputs)
         totals: dict[int | None, Value] = {}
 
         def gather(numbers: Sequence[int | None], terms: Tangents) -> None:

@@ -9,7 +9,9 @@ import _thread
 import ctypes
 import os
 import threading
-from functools import cache
+import weakref
+from collections.abc import Callable
+from functools import cache, partial
 
 import numpy as np
 
@@ -18,7 +20,7 @@ from plait.compiler.cpu.target import host
 from plait.compiler.llvm.builder import Function, Int, Module
 
 # The pool's memory, in 64-bit words. What different threads write is kept 128 bytes apart.
-_THREADS, _BUSY, _LEFT, _SLOTS, _SLOT_WORDS = 0, 16, 32, 48, 32
+_THREADS, _STOPPED, _BUSY, _LEFT, _SLOTS, _SLOT_WORDS = 0, 1, 16, 32, 48, 32
 _RANGE, _KERNEL, _FRAME, _ASLEEP, _LOCK = 0, 1, 2, 16, 17
 
 _SPINS_BEFORE_YIELD = 4096
@@ -26,38 +28,66 @@ _SPINS_BEFORE_SLEEP = 16_384
 
 
 class Pool:
-    def __init__(self, threads: int) -> None:
-        self.threads = threads
+    """`spawn(work)` starts a thread. By default it is one that `threading` does not list."""
+
+    def __init__(self, threads: int, spawn: Callable[[Callable[[], None]], threading.Thread] | None = None) -> None:
+        self.threads, self._spawn = threads, spawn
+        self._workers: list[threading.Thread] = []
         self._words = np.zeros(_SLOTS + _SLOT_WORDS * threads + 16, np.int64)
         self._words = self._words[-self._words.ctypes.data % 128 // 8 :]
         self._words[_THREADS] = 1
         self.address = self._words.ctypes.data
         self._starting = threading.Lock()
         self._is_needed = False
-        keep_forever(self._words)
-        if hasattr(os, "register_at_fork"):
-            os.register_at_fork(after_in_child=self._restart)
+        _pools.add(self)
 
     def start(self) -> None:
         """Start the workers, when the first program that can use them is ready."""
         with self._starting:
-            if not self._is_needed:
+            if not self._is_needed and not self._words[_STOPPED]:
                 self._is_needed = True
                 self._start_workers()
+
+    def stop(self) -> None:
+        """End the workers. A program that still uses the pool takes their chunks, as if they were asleep."""
+        release = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(("PyThread_release_lock", ctypes.pythonapi))
+        with self._starting:
+            workers, self._workers, self._is_needed, self._words[_STOPPED] = self._workers, [], False, 1
+        for thread, worker in enumerate(workers, 1):
+            while worker.is_alive():
+                release(int(self._words[_SLOTS + _SLOT_WORDS * thread + _LOCK]))
+                worker.join(0.01)
 
     def _start_workers(self) -> None:
         serve = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(routines()["serve"])
         new_lock = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThread_allocate_lock", ctypes.pythonapi))
         for thread in range(1, self.threads):
             self._words[_SLOTS + _SLOT_WORDS * thread + _LOCK] = new_lock()
-            _thread.start_new_thread(serve, (self.address, thread))
+            if self._spawn is None:
+                keep_forever(self._words)
+                _thread.start_new_thread(serve, (self.address, thread))
+            else:
+                self._workers.append(self._spawn(partial(self._serve, serve, thread)))
         self._words[_THREADS] = self.threads
 
+    def _serve(self, serve: Callable[[int, int], None], thread: int) -> None:
+        serve(self.address, thread)  # the thread holds the pool, whose memory it reads
+
     def _restart(self) -> None:
-        self._words[_THREADS + 1 :] = 0
-        self._starting = threading.Lock()
+        self._words[_BUSY:] = 0
+        self._starting, self._workers = threading.Lock(), []
         if self._is_needed:
             self._start_workers()
+
+
+def _restart_all() -> None:
+    for pool in list(_pools):
+        pool._restart()
+
+
+_pools: weakref.WeakSet[Pool] = weakref.WeakSet()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_restart_all)
 
 
 @cache
@@ -157,7 +187,8 @@ def _write_serve(module: Module) -> None:
 
     sleep()  # the lock starts free; held, it blocks until a caller releases it
     spins = f.variable("i64", _SPINS_BEFORE_SLEEP)
-    with f.repeat():
+    with f.repeat() as go_on_if:
+        go_on_if(f.compare("eq", _read(f, _word(f, _STOPPED)), 0))
         with f.when(_has_work(f, "%thread")):
             f.call("void", "work", ("ptr", "%pool"), ("i64", "%thread"))
             spins.set(0)

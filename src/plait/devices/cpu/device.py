@@ -12,10 +12,11 @@ from plait.base.cache import Cache
 from plait.base.errors import Unimplemented
 from plait.base.ownership import ALONE, references
 from plait.compiler.generalize import generalize
-from plait.core.context import LOCAL, STATISTICS, Context
+from plait.core.context import LOCAL, STATISTICS, Context, default_context
 from plait.core.graph import Graph, Node, attr_key
 from plait.core.handler import Attrs, Device, Executable, Lowered, Values
 from plait.core.op import Op
+from plait.core.scope import current
 from plait.core.spec import Spec
 from plait.core.value import Value
 from plait.devices.cpu import buffers, reference
@@ -27,10 +28,25 @@ LARGE_WORK = 1 << 16
 
 
 class Cpu(Device):
-    def __init__(self, index: int) -> None:
+    """Each context has its own. They share the process's memory, so a copy between two costs nothing."""
+
+    context: Context
+
+    def __init__(self, index: int, context: Context) -> None:
         super().__init__(dataclasses.replace(LOCAL, type="CPU", index=index))
+        self.context = context
         self._single_ops: Cache[Hashable, Graph] = Cache(1024)
         self._specs: Cache[Hashable, Spec] = Cache(1024)
+
+    def sibling(self, index: int) -> "Cpu":
+        return Cpu(index, self.context)
+
+    def shares_payloads(self, other: Device | None) -> bool:
+        return type(other) is Cpu
+
+    def at_home(self) -> Device:
+        present = current().context or (default_context() if self.context.is_closed else self.context)
+        return self if present is self.context else present.cpu_like(self)
 
     def from_numpy(self, array: np.ndarray) -> Value:
         key = array.shape, array.dtype
@@ -74,28 +90,35 @@ class Cpu(Device):
     def call(self, graph: Graph, inputs: Sequence[Value]) -> Values:
         if not graph.is_static and not can_compile(graph):
             return super().call(graph, inputs)
-        results = self.prepare(graph)(*[value.payload for value in inputs])
-        arrays = (results,) if len(graph.outputs) == 1 else results
+        if compiled := graph.derived.get((self, Executable, current().cores)):  # so that the bits are the same
+            arrays = compiled.run(*inputs, *[False] * len(compiled.reusable))
+        else:
+            results = self.prepare(graph)(*[value.payload for value in inputs])
+            arrays = (results,) if len(graph.outputs) == 1 else results
         if not graph.is_static:
             return tuple(map(self.from_numpy, arrays))
         return tuple([Value(out.spec.on(self), self, array) for out, array in zip(graph.outputs, arrays, strict=True)])
 
     def prepare(self, graph: Graph) -> Callable[..., Any]:
-        if self not in graph.derived:
+        key = self, current().cores
+        if key not in graph.derived:
             if can_compile(graph) and (not graph.is_static or _is_large(graph)):
                 from plait.devices.cpu.native import Native  # loads LLVM
 
                 general = generalize(graph)
-                native = general.derived.setdefault((self, Native), Native(self, general, {}, takes_payloads=True))
-                graph.derived[self] = lambda *arrays: native.run(*arrays)
+                native = Native(self, general, {}, takes_payloads=True)
+                native = general.derived.setdefault(native.pool, native)
+                graph.derived[key] = lambda *arrays: native.run(*arrays)
             else:
-                graph.derived[self] = reference.straight_line(graph)
-        return graph.derived[self]
+                graph.derived[key] = reference.straight_line(graph)
+        return graph.derived[key]
 
     def compile(self, graph: Graph, reusable: Mapping[int, int]) -> Executable:
         from plait.devices.cpu.native import Native
 
-        return (Native if can_compile(graph) else Executable)(self, graph, reusable)
+        if not can_compile(graph):
+            return Executable(self, graph, reusable)
+        return graph.derived.setdefault((self, Executable, current().cores), Native(self, graph, reusable))
 
     def lower(self, graph: Graph, reusable: Mapping[int, int], target: str | None) -> Lowered:
         from plait.devices.cpu.native import Native
@@ -107,7 +130,7 @@ class Cpu(Device):
 
 
 def discover(context: Context) -> list[Device]:
-    return [Cpu(0)]
+    return [Cpu(0, context)]
 
 
 def can_compile(graph: Graph) -> bool:

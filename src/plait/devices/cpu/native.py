@@ -2,7 +2,7 @@
 
 import ctypes
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache, partial
+from functools import partial
 from itertools import starmap
 from typing import Any
 
@@ -16,23 +16,18 @@ from plait.base.errors import Error, Internal
 from plait.base.ownership import ALONE, references
 from plait.compiler.cpu.emit_program import POLL
 from plait.compiler.cpu.pipeline import Compiled
-from plait.compiler.cpu.pool import Pool
 from plait.compiler.program import LibraryCall, Raise
 from plait.core.graph import Graph, substitute_attr
 from plait.core.handler import Device, Executable
+from plait.core.scope import require_uncancelled
 from plait.core.spec import Spec
 from plait.devices.cpu import buffers
+from plait.devices.cpu.pools import pool_for
 from plait.devices.cpu.reference import run_kernel
-from plait.devices.cpu.threads import thread_count
 
 _MAX_NODES_TO_SPECIALISE = 64  # for a larger graph, copying an input that has gaps beats compiling again
 
 Strides = tuple[tuple[int, tuple[int, ...]], ...]
-
-
-@cache
-def pool() -> Pool:
-    return Pool(thread_count())
 
 
 class Native(Executable):
@@ -40,7 +35,7 @@ class Native(Executable):
 
     def __init__(self, device: Device, graph: Graph, reusable: Mapping[int, int], takes_payloads: bool = False) -> None:
         super().__init__(device, graph, reusable)
-        self.takes_payloads = takes_payloads
+        self.pool, self.takes_payloads = pool_for(device), takes_payloads
         """If so, `run` has the form that `Device.prepare` promises."""
         given = set(graph.inputs)
         self.computed = list(dict.fromkeys(value for value in graph.outputs if value not in given))
@@ -53,7 +48,7 @@ class Native(Executable):
             for out, source in self.reusable.items()
             if graph.outputs[out] in self.computed and graph.inputs[source] not in graph.outputs
         }
-        return Compiled(graph.replace(outputs=self.computed), pool(), reusable, dict(strides))
+        return Compiled(graph.replace(outputs=self.computed), self.pool, reusable, dict(strides))
 
     def run(self, *arguments: Any) -> Any:
         """The general path. Once there is code for contiguous inputs, that takes this method's place."""
@@ -146,7 +141,7 @@ def _layout(
 
 def _serve(steps: list[Raise | LibraryCall], symbols: Sequence[Symbol], request: int, table: int) -> None:
     if request == POLL:
-        return
+        return require_uncancelled()
     step = steps[request]
     count = len(step.reads + step.writes)
     words = (ctypes.c_int64 * (count + len(symbols))).from_address(table)[:]

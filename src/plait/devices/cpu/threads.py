@@ -6,8 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from plait.base.errors import InvalidArgument
-
-MAX_THREADS = 1024
+from plait.core.threads import MAX_THREADS
 
 
 def thread_count(root: Path = Path("/")) -> int:

@@ -21,7 +21,7 @@ _OP_WORK = 1000  # what one step through NumPy costs, in additions
 _LIKELY_TRIPS = 1000
 
 
-def higher_order(name: str, run: Callable[..., Values], **rules: Any) -> Op:
+def higher_order(name: str, run: Callable[..., Any], **rules: Any) -> Op:
     def kernel(*arrays: np.ndarray, **attrs: Any) -> list[np.ndarray]:
         cpu = context.default_device()
         return [value.handler.to_numpy(value) for value in run(list(map(cpu.from_numpy, arrays)), **attrs)]
@@ -58,8 +58,9 @@ def _infer_cond(flag: Spec, *operands: Spec, branches: tuple[Graph, Graph]) -> l
     return if_true
 
 
-def _run_cond(inputs: Sequence[Value], branches: tuple[Graph, Graph]) -> Values:
-    return dispatch.call(branches[bool(build.truth(inputs[0]))], inputs[1:])
+def _run_cond(inputs: Sequence[Value], branches: tuple[Graph, Graph]) -> Values | None:
+    known = build.truth(inputs[0])
+    return None if known is None else dispatch.call(branches[known], inputs[1:])
 
 
 cond = higher_order(
@@ -80,7 +81,9 @@ def _infer_while(*specs: Spec, body: Graph) -> list[Spec]:
     return results
 
 
-def _run_while(inputs: Sequence[Value], body: Graph) -> Values:
+def _run_while(inputs: Sequence[Value], body: Graph) -> Values | None:
+    if build.truth(inputs[0]) is None:
+        return None
     initial, constants = parts(inputs, len(body.outputs))
     return build.repeat_while(lambda *carries: dispatch.call(body, [*carries, *constants]), initial)
 

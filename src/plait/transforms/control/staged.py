@@ -6,7 +6,9 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TypeAlias
 
 from plait.array.tensor import Tensor
-from plait.base.errors import FailedPrecondition, user_line
+from plait.base.errors import FailedPrecondition, Unimplemented, user_line
+from plait.core import scope
+from plait.core.graph import Graph
 from plait.core.spec import Spec
 from plait.core.state import Cell
 from plait.core.value import Value
@@ -65,6 +67,7 @@ class Staged:
         self.changed: list[State] = [*handles, *staging.written]
         self.graph, self.captured = tracer.finish([*inputs, *staging.bound.values()], outputs)
         self.specs = [value.spec for value in results]
+        _require_one_device(self.graph)
         if handles and any(other() is not None for other in others):
             gc.collect()  # one that the function made for itself may be left in a cycle
         return [_Handle(tensor) for other in others if (tensor := other()) is not None]
@@ -75,6 +78,16 @@ class Staged:
         outputs = self.graph.replay([*arguments, *[now[state] for state in self.states], *self.captured])
         now.update(zip(self.changed, outputs[len(self.specs) :], strict=True))
         return [*outputs[: len(self.specs)], *[now[state] for state in states]]
+
+
+def _require_one_device(graph: Graph) -> None:
+    """The op that holds the graph runs on one device, which can stand in for the built-in ones alone."""
+    outside = {scope.current().device, *[value.spec.device for value in graph.inputs]}
+    for node in graph.nodes:
+        devices = [device for value in node.outputs if (device := value.spec.device)]
+        if node.op.move or any(device.wraps and device not in outside for device in devices):
+            reason = "a traced branch, loop or rule cannot pack, unpack or enter a custom or parallel device"
+            raise node.blame(Unimplemented(f"{reason}; do that outside it"))
 
 
 def _restore(staging: Staging, known: set[int]) -> list["weakref.ref[Tensor]"]:

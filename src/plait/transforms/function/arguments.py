@@ -77,9 +77,8 @@ class Arguments:
         if next(patterns, None) is not None:
             raise InvalidArgument(f"the signature has {len(signature)} tensors, but the call has fewer")
         keys = [self.specs.get(position) or snapshot_key(leaf) for position, leaf in enumerate(self.leaves)]
-        active = scope.current()
         text = self.is_flat or repr(self.structure)  # to a structure, the dict keys 1 and 1.0 are equal
-        self.key: Hashable = ((self.structure, text), *keys, active.device, active.context)
+        self.key: Hashable = ((self.structure, text), *keys, scope.current()[scope.SITE])
 
     def require_signature(self) -> None:
         names, specs = self.names(), [self.leaves[n]._value.spec for n in self.specs]

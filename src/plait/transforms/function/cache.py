@@ -33,7 +33,7 @@ class RetraceWarning(UserWarning):
 
 class _Entry:
     def __init__(self, traced: Traced, key: Hashable) -> None:
-        self.traced, self.key = traced, key
+        self.traced, self.key, self.context = traced, key, scope.current().context
         self.caller: Callable[..., Any] | None = None
         self.direct: Callable[..., Any] | None = None
 
@@ -47,19 +47,35 @@ class _Traces(Cache[int, _Entry]):
         self.general = functools.partial(Function._find_and_call, weakref.proxy(owner))  # type: ignore[arg-type]
         self.by_key: dict[Hashable, list[_Entry]] = {}
         self.numbers = itertools.count(1)
+        self.forgotten = 0
 
     def add(self, entry: _Entry) -> int:
         """Gives the number of traces made so far."""
         self.put(number := next(self.numbers), entry)
+        self._index()
+        return number - self.forgotten
+
+    def forget(self, is_stale: Callable[[_Entry], bool]) -> None:
+        """These traces end through no fault of the function, so they do not count towards the warning."""
+        for number, entry in list(self.items()):
+            if is_stale(entry) and self.pop(number, None):
+                self.forgotten += 1
+                self._index()
+                self._unlink()
+
+    def _index(self) -> None:
         by_key: dict[Hashable, list[_Entry]] = {}
         for each in list(self.values())[::-1]:
             by_key.setdefault(each.key, []).append(each)
         self.by_key = by_key
-        return number
 
     def clear(self) -> None:
+        self.forgotten += len(self)
         super().clear()
         self.by_key = {}
+        self._unlink()
+
+    def _unlink(self) -> None:
         if owner := self.owner():
             owner.__call__ = lambda *args, **kwargs: self.general(args, kwargs)
 
@@ -119,6 +135,8 @@ class Function:
         entry, handles = _Entry(traced, arguments.key), traced.take_handles()
         # A value of a transform that the guard cannot find again is good for this call only.
         is_lasting = not any(value.handler.level for value in traced.constants)
+        if (owner := scope.current().context) and not any(e.context is owner for e in list(self._traces.values())):
+            owner.on_close(functools.partial(_forget_context, self._traces.owner, owner))
         if is_lasting and self._traces.add(entry) == _TRACES_BEFORE_WARNING:
             message = f"{self._name} has been traced {_TRACES_BEFORE_WARNING} times, most lately because {reason}"
             file, _, line = user_line().rpartition(":")
@@ -133,7 +151,7 @@ class Function:
         active = scope.current()
         if arguments.copied:
             entry.traced.require_own(arguments)
-        if active.frame is None and active.observer is None:
+        if active.frame is active.observer is active.executor is None and entry.traced.has_caller:
             entry.caller = entry.caller or write_caller(entry.traced, arguments.leaves, active)
             if (result := entry.caller(*arguments.leaves)) is not MISS:
                 if arguments.is_flat:
@@ -141,6 +159,8 @@ class Function:
                 return result
         handles = entry.traced.handles(arguments.leaves)
         counts.hits += handles is not None
+        if active.frame is None and entry.traced.has_caller:
+            entry.traced.executable  # noqa: B018, the device then uses this code for the graph
         return MISS if handles is None else entry.traced.call(handles)
 
 
@@ -188,6 +208,17 @@ def function(fn: Any = None, *, signature: Any = None, output_names: Any = None)
         return Function(Interface(fn, signature, output_names))
     except Error as error:
         raise error.at("function") from None
+
+
+def _forget_context(function: "weakref.ref[Function]", closed: context.Context) -> None:
+    if found := function():
+        found._traces.forget(lambda entry: entry.context is closed)
+
+
+def forget_traces(device_type: str) -> None:
+    """Make every function that runs on that type of device compile again."""
+    for each in list(_functions):
+        each._traces.forget(lambda entry: device_type in entry.traced.device_types)
 
 
 def _traces_by_function() -> dict[str, int]:

@@ -1,6 +1,7 @@
 """Writes the one function that checks a trace's guards and calls its machine code."""
 
 import itertools
+import operator
 from collections.abc import Callable, Sequence
 from types import FunctionType
 from typing import Any
@@ -10,7 +11,7 @@ from plait.base.cache import Cache
 from plait.base.codegen import Source, tuple_of
 from plait.base.ownership import ALONE, references
 from plait.core.graph import substitute_attr
-from plait.core.scope import Scope, current
+from plait.core.scope import PLAIN, Scope, current, require_uncancelled
 from plait.core.spec import Spec
 from plait.core.value import Value, blank_value
 from plait.transforms.function.traced import RENEWED, Traced
@@ -34,7 +35,7 @@ def write_caller(traced: Traced, leaves: Sequence[Any], active: Scope) -> Callab
     """A function of a call's leaves, which gives `MISS` unless they and all else are as the trace needs."""
     device = traced.device
     source = Source(Tensor=Tensor, Value=Value, references=references, current=current)
-    source.names |= {"device": device, "executable": device.compile(traced.graph, traced.reusable), "key": snapshot_key}
+    source.names |= {"device": device, "executable": traced.executable, "key": snapshot_key}
     source.names |= {"blank_tensor": blank_tensor, "blank_value": blank_value, "miss": _miss, "counts": counts}
     handles = _write_guards(source, traced, leaves, active)
     inputs = [f"v{n}" if traced.specs[n].device is device else f"device.receive(v{n})" for n in traced.used]
@@ -50,6 +51,8 @@ def write_caller(traced: Traced, leaves: Sequence[Any], active: Scope) -> Callab
     count = sum(leaf is Tensor for leaf in traced.result_leaves)
     for n in range(count):
         source.add(f"value = blank_value(); value.spec = {specs[n]}; value.handler = device; value.payload = r{n}")
+        if (home := traced.graph.outputs[n].spec.device) not in (None, device):
+            source.add(f"value = {source.name(home)}.receive(value)")
         source.add(f"t{n} = blank_tensor(); t{n}._value = value")
     for n, position in enumerate(traced.changed, count + len(traced.written)):
         source.add(f"{handles[position]}._value = Value({specs[n]}, device, r{n})")
@@ -70,6 +73,14 @@ def falling_back(caller: Any, general: Callable[[tuple[Any, ...], dict[str, Any]
     return FunctionType(caller.__code__.replace(), caller.__globals__ | {"miss": general})
 
 
+def _is_like(usual: Scope) -> bool:
+    active = current()
+    if active.cancellations:
+        require_uncancelled()
+        active = active._replace(cancellations=())
+    return active == usual
+
+
 def _miss(leaves: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return MISS
 
@@ -81,9 +92,10 @@ def _arguments(traced: Traced) -> str:
 def _write_guards(source: Source, traced: Traced, leaves: Sequence[Any], active: Scope) -> list[str]:
     """Leaves the value of the nth handle in `vn`, and gives the handles' names."""
     names = [f"x{n}" for n in range(len(leaves))]
-    scope = source.name(active)
+    usual = active._replace(cancellations=())
+    scope = source.name(PLAIN if usual == PLAIN else usual)
     source.add(f"if kwargs or len(leaves) != {len(names)}: {_MISS}")
-    source.add(f"if current() is not {scope} and current() != {scope}: {_MISS}")
+    source.add(f"if current() is not {scope} and not {source.name(_is_like)}({scope}): {_MISS}")
     source.add(f"{tuple_of(names)} = leaves")
     for n, leaf in enumerate(leaves):
         if n in traced.positions:
@@ -96,7 +108,8 @@ def _write_guards(source: Source, traced: Traced, leaves: Sequence[Any], active:
         source.add(*[f"{tuple_of(captured)} = captured"] * bool(captured))
     handles = [names[position] for position in traced.positions] + captured
     for n, (handle, spec) in enumerate(zip(handles, traced.specs, strict=True)):
-        tests = [f"v{n}.spec is not {source.name(spec)}"] * spec.is_static
+        is_pattern = n < len(traced.positions) and leaves[traced.positions[n]]._value.spec is not spec
+        tests = [f"v{n}.spec is not {source.name(spec)}"] * (spec.is_static or not is_pattern)
         tests += [f"v{n}.handler is not {source.name(spec.device)}"] * (n in traced.used)
         source.add(f"v{n} = {handle}._value", f"if {' or '.join(tests)}: {_MISS}")
     source.add(*[f"if v{a} is not v{b}: {_MISS}" for a, b in traced.twins])
@@ -131,11 +144,14 @@ def _write_call(source: Source, traced: Traced, inputs: list[str], outputs: list
     call = f"[{tuple_of(outputs)}] = starmap(executable.run, [{arguments}])"
     # Reading a variable can wait for its lock, so every lock is taken in one order, before anything is read.
     locks = tuple(cell.lock for cell in sorted(cells, key=lambda cell: cell.order))
-    source.names |= {"locks": locks, "acquire": type(locks[0]).acquire, "release": type(locks[0]).release}
+    kinds = set(map(type, locks))
+    for name in ("acquire", "release"):
+        source.names[name] = getattr(type(locks[0]), name) if len(kinds) == 1 else operator.methodcaller(name)
+    source.names["locks"] = locks
     written = [(out, cell, *cells[cell]) for out, cell in zip(traced.reusable, traced.written, strict=True)]
     take, commit = [], []
     for out, cell, value, name in written:
-        take += [f"{value} = {name}.value; {name}.value = None", f"if {value} is None: {name}.stored()"]
+        take += [f"if ({value} := {name}.value) is None: {value} = {name}.stored()", f"{name}.value = None"]
         take += [f"free{out} = references({value}) == {ALONE}"]
         new = f"Value({specs[out]}, device, r{out})"
         new = new if cell.spec.device is traced.device else f"{source.name(cell.spec.device)}.receive({new})"

@@ -10,15 +10,17 @@ from plait.array import tree
 from plait.array.tensor import Tensor
 from plait.array.variable import Variable
 from plait.base import dims
+from plait.base.cache import cached_property
 from plait.base.dims import Poly
 from plait.base.dtypes import DType
 from plait.base.errors import Error, FailedPrecondition, InvalidArgument
-from plait.core import context, dispatch, state
+from plait.core import state
 from plait.core.graph import Graph, require_names
-from plait.core.handler import Device
+from plait.core.handler import Device, Executable
 from plait.core.spec import Spec
 from plait.core.value import Value
 from plait.transforms.function.arguments import Arguments, Interface, match_signature
+from plait.transforms.function.placed import Placed
 from plait.transforms.guards import Recorder
 from plait.transforms.staging import Staging
 
@@ -79,9 +81,16 @@ class Traced:
         self.constants = [value for value in captured if value not in holders]
         inputs += [*[slots[value] for value in holders], *staging.bound.values(), *map(slots.get, self.constants)]  # type: ignore[list-item]
         self.reusable = {len(results) + n: len(self.used) + places[cell] for n, cell in enumerate(self.written)}
-        self.graph = self._named(graph.replace(inputs=inputs), arguments.interface)
-        self.device = _device_for([*inputs, *graph.outputs])
+        graph = self._named(graph.replace(inputs=inputs), arguments.interface)
+        self.placed = Placed(graph, len(results))
+        self.graph, self.device, self.device_types = self.placed.graph, self.placed.device, self.placed.device_types
+        is_foreign = self.device.wraps and any(cell.spec.device is not self.device for cell in self.written)
+        self.has_caller = self.placed.is_whole and not is_foreign  # moving a value out of such a device may fail
         self._first_handles = [*[arguments.leaves[n] for n in self.positions], *handles[len(self.positions) :]]
+
+    @cached_property
+    def executable(self) -> Executable:
+        return self.device.compile(self.graph, self.reusable)
 
     def _named(self, graph: Graph, interface: Interface) -> Graph:
         """Inputs are named by parameter and outputs by dict key. What has neither is numbered."""
@@ -149,17 +158,13 @@ class Traced:
         self.bind(given := [handle._value for handle in handles[: len(self.positions)]])
         with state.holding(self.cells if self.written else ()):
             inputs = [*[handles[n]._value for n in self.used], *[cell.read() for cell in self.cells], *self.constants]
-            outputs = iter(dispatch.call(self.graph, inputs, self.device))
+            outputs = iter(self.placed.call(inputs))
             leaves = [Tensor(next(outputs)) if x is Tensor else self.renewed(x, *given) for x in self.result_leaves]
             state.write_all({cell: next(outputs) for cell in self.written})
         result = self.structure.unflatten(leaves)
         for n in self.changed:
             handles[n]._rebind(next(outputs))
         return result
-
-
-def _device_for(values: Sequence[Value]) -> Device:
-    return dispatch.place(values) or context.default_device()
 
 
 def _require_unchanged(given: Any, arguments: Arguments, leaves: list[Any]) -> None:

@@ -1,0 +1,79 @@
+"""Ops that give each member of a parallel device a result from the parts of all.
+
+A gradient is that of the sum of the members' results.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from plait.array import elementwise, manipulation, statistics, tree
+from plait.array.convert import as_int, as_tensor, inexact, located
+from plait.array.tensor import Tensor
+from plait.base import dtypes
+from plait.base.errors import InvalidArgument
+from plait.parallel.uneven import part_shape
+from plait.primitives.collectives import collective, not_parallel
+
+_OF_STACKED: dict[str, Callable[[Tensor], Tensor]] = {
+    "prod": lambda parts: functools.reduce(elementwise.multiply, manipulation.unstack(parts)),
+    "max": lambda parts: statistics.max(parts, axis=0),
+    "min": lambda parts: statistics.min(parts, axis=0),
+}
+
+
+@located
+def all_reduce(x: Any, /, op: str = "sum") -> Any:
+    """The "sum", "mean", "prod", "max" or "min" of the members' parts of each tensor in a tree. All get equal bits."""
+    if op not in ("sum", "mean", *_OF_STACKED):
+        raise InvalidArgument(f"the reduction must be sum, mean, prod, max or min, not {op!r}")
+
+    def operand(leaf: Any) -> Tensor:
+        dtype = (tensor := as_tensor(leaf)).dtype
+        counts = dtype is dtypes.bool_ and op in ("sum", "prod")
+        wanted = inexact(dtype) if op == "mean" else dtypes.int64 if counts else dtype
+        return tensor if wanted is dtype else elementwise.astype(tensor, wanted)
+
+    _group_size(tree.leaves(x))
+    if op in _OF_STACKED:
+        return tree.map(_OF_STACKED[op], _collective(tree.map(operand, x), "gather"))
+    return _collective(tree.map(operand, x), op)
+
+
+@located
+def all_gather(x: Any, /) -> Any:
+    """For each tensor in a tree, the members' parts stacked in order along a new first axis."""
+    return _collective(x, "gather")
+
+
+@located
+def broadcast_from(x: Any, /, root: int = 0) -> Any:
+    """For each tensor in a tree, the part of the member whose position is `root`."""
+    return _collective(x, "broadcast", as_int(root, "the root"))
+
+
+def _collective(values: Any, kind: str, root: int = 0) -> Any:
+    leaves, structure = tree.flatten(values)
+    if not leaves:
+        return values
+    size = _group_size(leaves)
+    if kind == "gather" and not size:
+        raise InvalidArgument("the number of members is not known; a device that wraps a parallel one must set `group`")
+    return structure.unflatten(map(Tensor, collective(*[x._value for x in leaves], kind=kind, size=size, root=root)))
+
+
+def _group_size(leaves: list[Any]) -> int:
+    """0 if the tensors' device does not say."""
+    size = 0
+    for leaf in leaves:
+        spec = leaf._value.spec if isinstance(leaf, Tensor) else None
+        if spec is None or (spec.device is not None and not spec.device.wraps):
+            raise not_parallel()
+        if group := spec.device and (spec.device.group or leaf.backing_device.group):
+            size = len(group.members)
+            if (
+                not spec.is_static
+                and len(set(shapes := [part_shape(spec.shape, n, group.depth) for n in range(size)])) > 1
+            ):
+                raise InvalidArgument(f"the parts must have one shape, not {' and '.join(map(str, shapes))}")
+    return size

@@ -1,0 +1,1 @@
+"""Devices and ops that users write, in terms of tensors."""
