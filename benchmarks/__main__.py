@@ -91,11 +91,7 @@ def main() -> int:
         "torch.compile cache": "reused" if arguments.torch_cache else "cold",
     } | versions()
     print("; ".join(f"{key}: {value}" for key, value in about.items()), end="\n\n")
-    for table in report.tables(comparisons, [runner.name for runner in runners], list(missing)):
-        if arguments.markdown:
-            print(table.markdown())
-        else:
-            table.show()
+    report.show(report.tables(comparisons, [runner.name for runner in runners], list(missing)), arguments.markdown)
     if arguments.json:
         record = {
             "about": about,

@@ -121,8 +121,9 @@ def difference(actual: list[np.ndarray], expected: list[np.ndarray]) -> float:
     """The worst error, relative to the element's size plus the array's typical size. NaN counts as infinite."""
     if [(a.shape, a.dtype) for a in actual] != [(e.shape, e.dtype) for e in expected]:
         return float("inf")
-    errors = [np.max(abs(a - e) / (abs(e) + np.mean(abs(e)))) for a, e in zip(actual, expected, strict=True)]
-    return float(np.nan_to_num(np.max(errors), nan=np.inf, posinf=np.inf))
+    pairs = [(a * 1.0, e * 1.0) for a, e in zip(actual, expected, strict=True) if not np.array_equal(a, e)]
+    errors = [np.max(abs(a - e) / (abs(e) + (np.mean(abs(e)) or 1))) for a, e in pairs]
+    return float(np.nan_to_num(np.max(errors, initial=0), nan=np.inf, posinf=np.inf))
 
 
 def check_results(lineup: Lineup, comparison: Comparison, peers: list[str]) -> None:

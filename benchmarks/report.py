@@ -1,6 +1,6 @@
 """Measurements as tables, for a terminal or in Markdown."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from statistics import geometric_mean
 
@@ -27,6 +27,14 @@ class Table:
             table.add_row(*row)
         console = Console(width=200, markup=False, highlight=False)  # a figure must never be cut short
         console.print(self.title, table)
+
+
+def show(tables: Iterable[Table], as_markdown: bool) -> None:
+    for table in tables:
+        if as_markdown:
+            print(table.markdown())
+        else:
+            table.show()
 
 
 def duration(seconds: float | None) -> str:

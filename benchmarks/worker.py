@@ -108,10 +108,10 @@ class Probe:
         return [self.framework.to_numpy(leaf) for leaf in leaves(self.result)]
 
 
-def serve(connection: Connection) -> None:
+def serve(connection: Connection, kind: type) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent, which then closes its workers
     ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, int(signal.SIGKILL))  # a stopped process cannot notice the parent's death
-    probe = Probe()
+    probe = kind()
     while True:
         try:
             method, arguments = connection.recv()
@@ -130,10 +130,10 @@ class WorkerFailed(Exception):
 class Worker:
     """The side outside the process. It is stopped between requests, so its spinning threads slow nobody else."""
 
-    def __init__(self) -> None:
+    def __init__(self, probe: type = Probe) -> None:
         context = get_context("spawn")
         self.connection, theirs = context.Pipe()
-        self.process = context.Process(target=serve, args=(theirs,))
+        self.process = context.Process(target=serve, args=(theirs, probe))
         self.process.start()
         theirs.close()
 

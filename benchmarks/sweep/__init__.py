@@ -1,0 +1,1 @@
+"""Every public op, run eagerly beside PyTorch."""

@@ -1,0 +1,21 @@
+"""The benchmarks cover what they claim to. Nothing here is timed."""
+
+import inspect
+
+import plait as pt
+from benchmarks.sweep.table import ROWS
+
+NOT_OPS = {
+    *["callback", "cond", "custom_vjp", "execute", "function", "grad", "jvp", "scan", "value_and_grad", "vjp", "vmap"],
+    *["while_loop", "context", "device", "devices", "load", "profile", "save", "random.seed"],
+    *["__array_namespace_info__", "broadcast_shapes", "can_cast", "finfo", "iinfo", "isdtype", "result_type"],
+}
+
+
+def test_the_sweep_has_every_public_op():
+    spaces = {"": pt, "linalg.": pt.linalg, "fft.": pt.fft, "nn.": pt.nn, "nn.init.": pt.nn.init, "random.": pt.random}
+    public = {prefix + name: getattr(space, name) for prefix, space in spaces.items() for name in space.__all__}
+    swept = {name.split()[0] for name in ROWS}
+    covered = [public[name] for name in swept | NOT_OPS if name in public]  # some ops have two names
+    assert [name for name, op in public.items() if inspect.isroutine(op) and op not in covered] == []
+    assert swept - set(public) == {"getitem", "setitem"}
