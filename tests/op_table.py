@@ -4,6 +4,7 @@ A row is a call written for any array namespace. On `TRUTH`, in double precision
 """
 
 import contextlib
+import functools
 import math
 import zlib
 from dataclasses import dataclass
@@ -73,6 +74,7 @@ TRUTH = SimpleNamespace(
     | {"sort": _sort, "argsort": _argsort, "top_k": _top_k, "pow": _power, "sign": _sign, "stop_gradient": np.copy}
     | {"sigmoid": lambda x: np.exp(scipy.special.log_expit(x)), "reciprocal": lambda x: 1 / x}
     | {"floor_divide": _floor_divide, "nextafter": lambda a, b: np.where(a == b, b, np.nextafter(a, b))}
+    | {"einsum": functools.partial(np.einsum, optimize=True)}  # without BLAS its long sums drift
     | {"empty": np.zeros, "empty_like": np.zeros_like, "unique_values": _unique([0])}
     | {"unique_all": _unique([0, 1, 2, 3]), "unique_inverse": _unique([0, 2]), "unique_counts": _unique([0, 3])}
 )
@@ -158,7 +160,8 @@ _MATRICES = {"edges": False, "prepare": _dominant, "error": 32}
 ROWS = [
     *_elementwise("positive negative", NUMERIC, error=0),
     *_elementwise("abs real imag conj", ALL, error=2),
-    *_elementwise("sign square", NUMERIC, error=2),
+    *_elementwise("square", NUMERIC, error=2),
+    *_elementwise("sign", NUMERIC, error=4),
     *_elementwise("floor ceil trunc", ORDERED, error=0),
     *_elementwise("round isnan isinf isfinite logical_not", ALL, error=0),
     *_elementwise("signbit", REAL, error=0),

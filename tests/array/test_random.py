@@ -50,8 +50,11 @@ def test_uniform_never_reaches_its_upper_bound(rng, name):
 
 @pytest.mark.parametrize("name", ["float32", "float64"])
 def test_distributions(rng, name):
-    assert scipy.stats.kstest(rng.uniform(5000, -1, 3, dtype=name).numpy(), "uniform", (-1, 4)).pvalue > UNLIKELY
-    assert scipy.stats.kstest(rng.normal(5000, 2, 3, dtype=name).numpy(), "norm", (2, 3)).pvalue > UNLIKELY
+    assert (
+        scipy.stats.kstest(rng.uniform(5000, -1, 3, dtype=name).numpy(), scipy.stats.uniform(-1, 4).cdf).pvalue
+        > UNLIKELY
+    )
+    assert scipy.stats.kstest(rng.normal(5000, 2, 3, dtype=name).numpy(), scipy.stats.norm(2, 3).cdf).pvalue > UNLIKELY
     logits = pt.log(pt.broadcast_to(pt.asarray([0.2, 0, 0.8], dtype=name), (3000, 3)))
     counts = np.bincount(rng.categorical(logits).numpy())
     assert counts[1] == 0
