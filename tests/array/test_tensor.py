@@ -173,6 +173,15 @@ def test_one_trace_serves_every_length():
         pt.function(pt.max, signature=[pt.Spec(("n",), pt.float32)])(pt.zeros(0))
 
 
+def test_rolling_a_named_axis():
+    def f(xp, x):
+        return [xp.roll(x, shift) for shift in (-7, -2, 2, 7)] + [xp.fft.ifftshift(x), xp.fft.fftshift(x)]
+
+    compiled = pt.function(lambda x: f(pt, x), signature=[pt.Spec(("n",), pt.int64)])
+    for x in map(np.arange, (0, 1, 2, 5)):
+        assert [y.tolist() for y in compiled(x)] == [y.tolist() for y in f(np, x)]
+
+
 def test_rare_functions_are_loaded_on_first_use():
     rare = "numpy.fft threadpoolctl llvmlite ml_dtypes plait.primitives.sorting plait.primitives.decompositions"
     code = "import sys, plait as pt; pt.sum(pt.ones(3) + 1); sys.exit(len(set(sys.argv) & set(sys.modules)))"

@@ -118,7 +118,10 @@ def roll(x: Tensor, /, shift: Any, *, axis: Any = None) -> Tensor:
         raise InvalidArgument("there must be one shift, or one for each axis")
     value = x._value
     for each, steps in zip(axes, shifts * len(axes), strict=False):
-        if (size := x.shape[each]) != 0 and (tail := steps % size) != 0:
+        size, is_forward = x.shape[each], not dims.surely_at_most(steps, 0) and steps >= 0
+        # A named size divides nothing negative, and may be 0, which leaves the whole shift as the remainder.
+        if size != 0 and (moved := dims.least((steps if is_forward else -steps) % size, size)) != 0:
+            tail = moved if is_forward else size - moved
             parts = views.sliced(value, each, size - tail, tail), views.sliced(value, each, 0, size - tail)
             value = assembly.concat(*parts, axis=each)
     return Tensor(value)
