@@ -68,8 +68,8 @@ def _input_specs(inputs: Sequence[onnx.ValueInfoProto], parser: Parser) -> dict[
     specs: dict[str, Spec | DType] = {}
     for value in inputs:
         kind = value.type.tensor_type
-        if value.name in specs or not isinstance(value.name, str):
-            raise InvalidArgument(f"the input name {value.name!r} is garbled, or is used twice")
+        if value.name in specs:
+            raise InvalidArgument(f"the input name {value.name!r} is used twice")
         try:
             if not value.type.HasField("tensor_type"):
                 raise Unimplemented(f"the input {value.name!r}, which is no tensor")

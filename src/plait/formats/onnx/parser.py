@@ -12,7 +12,7 @@ from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, defs, hel
 
 from plait.base.cache import Cache
 from plait.base.dtypes import DType
-from plait.base.errors import InvalidArgument, ResourceExhausted, Unimplemented
+from plait.base.errors import DataLoss, InvalidArgument, ResourceExhausted, Unimplemented
 from plait.core.graph import MAX_NODES
 from plait.formats.onnx import tensors
 from plait.formats.onnx.body import Action, Body, Node
@@ -124,7 +124,11 @@ class Parser:
         stored: dict[str, Known],
     ) -> Body:
         nodes = []
+        _require_text([*inputs, *outputs, *stored])
         for proto in protos:
+            _require_text(
+                [proto.op_type, proto.domain, *proto.input, *proto.output, *[a.name for a in proto.attribute]]
+            )
             self.count += 1
             if self.count > MAX_NODES:
                 raise ResourceExhausted(f"a graph may hold {MAX_NODES:,} nodes")
@@ -270,6 +274,12 @@ def _type_of(x: Any) -> bytes:
     return helper.make_tensor_type_proto(tensors.CODES[x.dtype], shape).SerializeToString()
 
 
+def _require_text(names: Iterable[object]) -> None:
+    for name in names:
+        if not isinstance(name, str):  # protobuf gives bytes for what is not UTF-8
+            raise DataLoss(f"the name {name!r:.60} is garbled")
+
+
 def _nearest(versions: list[int], opset: int) -> int | None:
     """Of the opsets in which a schema's body is written, the one to read."""
     return max((version for version in versions if version <= opset), default=min(versions, default=None))
@@ -291,9 +301,7 @@ def _schema(domain: str, kind: str, opset: int) -> Any:
         raise Unimplemented(
             f"opset {opset}, since the onnx package that is installed knows {defs.onnx_opset_version()}"
         )
-    if not (
-        isinstance(domain, str) and isinstance(kind, str) and 0 < opset < 1 << 31 and defs.has(kind, opset, domain)
-    ):
+    if not (0 < opset < 1 << 31 and defs.has(kind, opset, domain)):
         raise Unimplemented(f"the operator {_full_name(domain, kind)}")
     return _known_schema(domain, kind, opset)
 

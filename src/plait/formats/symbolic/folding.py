@@ -14,6 +14,10 @@ _SMALL = 1024  # elements
 Run = Callable[[Sequence[Value]], Sequence[Value]]
 
 
+def is_small(count: Dim) -> bool:
+    return isinstance(count, int) and count <= _SMALL
+
+
 def is_foldable(inputs: Sequence[Value]) -> bool:
     given = [value for value in inputs if value is not None]
     return bool(given) and all(isinstance(value, Known) and value.size <= _SMALL for value in given)

@@ -84,6 +84,11 @@ class Builder:
     def reshape(self, x: Wire, shape: Iterable[Dim]) -> Wire:
         return self("Reshape", x, list(shape), allowzero=1)
 
+    def expand(self, x: Wire, shape: Sequence[Dim]) -> Wire:
+        if 0 in shape and all(isinstance(size, int) for size in shape):  # ONNX Runtime would optimize that Expand away
+            return self.constant(np.zeros(shape, x.dtype.dtype))  # type: ignore[arg-type]
+        return self("Expand", x, list(shape))
+
     def constant(self, array: np.ndarray) -> Wire:
         return self("Constant", dtype=dtypes.from_numpy(array.dtype), value=numpy_helper.from_array(array))
 

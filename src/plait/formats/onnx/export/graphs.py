@@ -31,7 +31,7 @@ class Writer:
 
         def whole(value: Value) -> Wire:
             wire, shape = held[value]
-            return wire if shape == value.shape else self.b("Expand", wire, list(value.shape))
+            return wire if shape == value.shape else self.b.expand(wire, value.shape)
 
         for node in graph.nodes:
             try:
@@ -58,7 +58,7 @@ class Writer:
             result = b.carried(elementwise.RULES[name](b, *wires, **node.attrs), node.outputs[0].dtype)
             return [(result, broadcast_shapes(*[shape for _, shape in inputs]))]
         if name == "place" and not inputs[0][1] and set(node.attrs["steps"]) == {1}:
-            part = wires[1] if inputs[1][1] == node.inputs[1].shape else b("Expand", wires[1], [*node.inputs[1].shape])
+            part = wires[1] if inputs[1][1] == node.inputs[1].shape else b.expand(wires[1], node.inputs[1].shape)
             return [(structure.pad(b, node, wires[0], part), node.outputs[0].shape)]
         return None
 

@@ -25,7 +25,7 @@ def _numbered(b: Builder, shape: Shape) -> Wire:
 
 def _iota(b: Builder, node: Node, shape: Shape, axis: int) -> Wire:
     line = _numbered(b, (shape[axis], *[1] * (len(shape) - axis - 1)))
-    return b("Expand", line, list(shape)) if len(shape) > 1 else line
+    return b.expand(line, shape) if len(shape) > 1 else line
 
 
 def sliced(b: Builder, x: Wire, whole: Shape, starts: Shape, steps: Sequence[int], shape: Shape) -> Wire:
@@ -68,9 +68,7 @@ def pad(b: Builder, node: Node, fill: Wire, part: Wire) -> Wire:
 
 def _fold(b: Builder, node: Node, x: Wire, axis: int, windows: Windows, shape: Shape) -> Wire:
     places = _windowed(b, _numbered(b, shape), shape, axis, windows)
-    return _written(
-        b, b("Expand", b.number(0, x.dtype), list(shape)), shape, places, x, node.inputs[0].spec.size, "add"
-    )
+    return _written(b, b.expand(b.number(0, x.dtype), shape), shape, places, x, node.inputs[0].spec.size, "add")
 
 
 def _gathered(b: Builder, x: Wire, rank: int, indices: Sequence[Wire], index_rank: int, axis: int) -> Wire:
@@ -102,6 +100,14 @@ def _reducing(kind: str) -> Rule:
             return x
         if x.dtype is dtypes.bool_:
             return b("Greater", _count(b, x, axes), 0) if kind == "Max" else b("Equal", _count(b, b("Not", x), axes), 0)
+        if x.dtype.kind != "float" and kind == "Sum":  # ONNX Runtime's ReduceSum adds integers as floats
+            whole, kept = node.inputs[0].shape, node.outputs[0].spec
+            order, count = (
+                (*[n for n in range(len(whole)) if n not in axes], *axes),
+                dims.product(whole[n] for n in axes),
+            )
+            ones = b.expand(b.number(1, x.dtype), [count, 1])
+            return b.reshape(b("MatMul", b.reshape(_transposed(b, x, order), [kept.size, count]), ones), kept.shape)
         result = b(f"Reduce{kind}", x, list(axes), keepdims=0)
         if x.dtype.kind == "float" and kind in ("Max", "Min"):  # which may overlook a NaN
             return b.where(b("Greater", _count(b, b("IsNaN", x), axes), 0), math.nan, result)
