@@ -13,7 +13,7 @@ import numpy as np
 from plait.array.convert import SCALARS, as_tensor, operands, scalar_beside
 from plait.array.tensor import Tensor, blank_tensor
 from plait.base.cache import Cache
-from plait.base.errors import Error
+from plait.base.errors import Error, FailedPrecondition, ResourceExhausted
 from plait.core import context, dispatch, scope
 from plait.core.graph import Graph, Node
 from plait.core.handler import Handler
@@ -79,13 +79,18 @@ class Composite:
                 elif may_queue and dispatch.transform_for(values) is None:
                     return Tensor(active.executor.submit_short_cut(direct, values, spec))
             exact = key if active.context is None else (key, active.context.default_float)
-            traced = self.traces.get(exact) or self.traces.put(exact, _trace(self.name, run, values))
+            try:
+                traced = self.traces.get(exact) or self.traces.put(exact, _trace(self.name, run, values))
+            except FailedPrecondition:  # it reads an array, given as a shape or a count, so no one graph serves
+                return run([Tensor(value) for value in values])
             results = dispatch.call(traced.graph, [*values, *traced.constants])
             if results and not results[0].handler.level and not traced.constants and active.observer is None:
                 self._keep_short_cut(key, traced, values, results)
             return Tensor(results[0]) if traced.pack is None else traced.pack([Tensor(value) for value in results])
         except Error as error:
             raise self.blame(error, values) from None
+        except MemoryError as error:
+            raise self.blame(ResourceExhausted(str(error)), values) from None
 
     def _keep_short_cut(
         self, key: Hashable, traced: _Traced, values: Sequence[Value], results: Sequence[Value]
