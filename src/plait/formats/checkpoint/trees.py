@@ -14,6 +14,7 @@ from plait.core import context, scope, state
 from plait.core.value import Value
 from plait.formats import storage
 from plait.formats.checkpoint import encoding, safetensors
+from plait.formats.checkpoint.opening import Decoder, opened
 from plait.formats.storage import Location
 
 _LONE_NAME = "tensor"
@@ -30,9 +31,9 @@ def save(path: Location, tree: Any) -> None:
 
 
 def load(path: Location) -> dict[str, Tensor]:
-    """The tensors of a checkpoint or of any safetensors file, by name."""
-    with _Call("load", path), storage.reading(path) as file:
-        decoder, device = encoding.Decoder(file), scope.current().device or context.default_device()
+    """The tensors of a checkpoint, of any safetensors file or of a TensorFlow checkpoint, by name."""
+    with _Call("load", path), opened(path) as decoder:
+        device = scope.current().device or context.default_device()
         values = {source: device.from_numpy(decoder.read(source)) for source in dict.fromkeys(decoder.sources.values())}
         return {name: Tensor(values[source]) for name, source in decoder.sources.items()}
 
@@ -42,8 +43,8 @@ def restore(path: Location, tree: Any, *, partial: bool = False) -> None:
 
     Names, shapes and dtypes must match. With `partial`, the file may hold more than the tree does.
     """
-    with _Call("restore", path), storage.reading(path) as file:
-        decoder, places = encoding.Decoder(file), _places(tree)
+    with _Call("restore", path), opened(path) as decoder:
+        places = _places(tree)
         _require_same_names(places, decoder.sources, partial)
         updates = [(tensor, _saved_value(decoder, tensor, names)) for tensor, names in places]
     state.write_all({tensor._cell: value for tensor, value in updates if isinstance(tensor, Variable)})
@@ -64,7 +65,7 @@ class _Call:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if isinstance(error, DataLoss):
-            error.reason = f"the file is damaged, or is not safetensors: {error}"
+            error.reason = f"the file is damaged, or is not safetensors or a TensorFlow checkpoint: {error}"
         if isinstance(error, Error):
             error.at(self.text)
 
@@ -117,7 +118,7 @@ def _listed(names: list[str]) -> str:
     return ", ".join(f"{name!r:.100}" for name in names[:4]) + f" and {len(names) - 4} more" * (len(names) > 4)
 
 
-def _saved_value(decoder: encoding.Decoder, tensor: Tensor, names: list[str]) -> Value:
+def _saved_value(decoder: Decoder, tensor: Tensor, names: list[str]) -> Value:
     first, *others = dict.fromkeys(decoder.sources[name] for name in names if name in decoder.sources)
     array = decoder.read(first)
     if not all(_is_same(array, decoder.read(other)) for other in others):
