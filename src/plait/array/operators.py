@@ -1,5 +1,8 @@
 """The operators and methods of tensors. `Tensor` inherits them as far as type checkers know, and gets them here."""
 
+# To mypy this module and those that it imports are one cycle, which it may enter anywhere.
+# mypy: disable-error-code="has-type"
+
 import functools
 from collections.abc import Callable
 from typing import Any, ClassVar
