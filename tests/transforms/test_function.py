@@ -386,6 +386,35 @@ def test_caches_level_off():
     assert all(map(operator.ge, sizes[0][0], sizes[1][0])) and sizes[1][1] <= sizes[0][1] + 1
 
 
+def test_a_trace_keeps_no_model_alive():
+    @pt.function
+    def step(model, optimizer, x):
+        optimizer.update(pt.grad(lambda model: pt.sum(model(x)))(model))
+
+    for _ in range(2):
+        model = pt.nn.Linear(2, 1)
+        optimizer, before = pt.optim.SGD(model.parameters(), lr=1.0), model.weight.read()
+        for _ in range(2):
+            step(model, optimizer, pt.ones((1, 2)))
+        assert_allclose(model.weight, before - 2, atol=1e-6)
+        memory = weakref.ref(model.weight._value.payload)
+        del model, optimizer, before
+        gc.collect(), gc.collect()  # the first frees the model, and so lets go of its trace
+        assert memory() is None
+
+
+def test_a_function_can_ask_whether_two_arguments_are_one_tensor():
+    g, x, y = pt.function(lambda a, b: a + b if a is b else a - b), A(3.0), A(3.0)
+    assert [float(g(*pair)) for pair in [(x, x), (x, y), (y, y), (y, x)] * 2] == [6, 0, 6, 0] * 2
+
+
+def test_a_named_size_that_does_not_fit_a_dtype_raises_as_it_does_eagerly():
+    g = pt.function(lambda x: x + x.shape[0], signature=[pt.Spec(("n",), pt.int8)])
+    assert g(pt.zeros(127, dtype=pt.int8))[0] == 127
+    with pytest.raises(pt.errors.InvalidArgument, match="128 does not fit in int8"):
+        g(pt.zeros(128, dtype=pt.int8))
+
+
 def test_a_trace_keeps_no_tensor_alive():
     held = [A(np.ones(3))]
     g, x = pt.function(lambda x: x + held[0]), A(np.ones(3))

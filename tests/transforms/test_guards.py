@@ -497,7 +497,7 @@ def test_plaits_own_functions_need_no_facts(monkeypatch):
 
 
 def test_an_unseeded_generator_made_while_tracing_raises():
-    with pytest.raises(FailedPrecondition, match="drew random numbers"):
+    with pytest.raises(FailedPrecondition, match="would get the same entropy"):
         pt.function(lambda: pt.random.Generator().uniform())()
 
 

@@ -7,6 +7,7 @@ from plait.base.dims import Dim, Poly, Shape
 from plait.base.dtypes import DType
 from plait.base.errors import InvalidArgument
 from plait.base.expr import Expr
+from plait.base.loops import Check
 from plait.core import dispatch
 from plait.core.op import Op, register
 from plait.core.spec import Spec
@@ -38,12 +39,20 @@ def _fill_element(index: Shape, fill: float | Poly, shape: Shape, dtype: DType) 
     return expr.constant(scalar_array(fill, dtype).item(), dtype)
 
 
+def _fill_checks(fill: float | Poly, shape: Shape, dtype: DType) -> list[Check]:
+    if not isinstance(fill, Poly) or dtype.kind not in dtypes.INTEGER or dtype.itemsize == 8:
+        return []
+    size, (low, high) = expr.index(fill), dtype.limits
+    return [Check((), (size >= low) & (size <= high), size, lambda n: InvalidArgument(f"{n} does not fit in {dtype}"))]
+
+
 full = register(
     Op(
         "full",
         _infer_full,
         kernel=lambda fill, shape, dtype: np.broadcast_to(scalar_array(fill, dtype), shape),
         element=_fill_element,
+        checks=_fill_checks,
         is_view=True,
     )
 )

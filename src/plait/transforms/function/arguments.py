@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from plait.array import tree
+from plait.array.containers import Container
 from plait.array.convert import SCALARS, asarray
 from plait.array.tensor import Tensor
 from plait.array.variable import Variable
@@ -55,6 +56,14 @@ def _parameters(fn: Callable[..., Any]) -> tuple[list[str], list[str]]:
     return [name for name, p in parameters.items() if p.kind <= p.POSITIONAL_OR_KEYWORD], list(parameters)
 
 
+OWNERS = (Container, Variable)
+"""The kinds of argument that own memory. A trace must not keep one alive, and is dropped when one dies."""
+
+
+def leaf_key(leaf: Any) -> Hashable:
+    return id(leaf) if isinstance(leaf, OWNERS) else snapshot_key(leaf)
+
+
 class Arguments:
     """Variables and modules count by identity. With a signature, the first leaves are tensors that must match it."""
 
@@ -76,7 +85,7 @@ class Arguments:
                 self.specs[position] = leaf._value.spec if pattern is None else pattern.on(leaf._value.spec.device)
         if next(patterns, None) is not None:
             raise InvalidArgument(f"the signature has {len(signature)} tensors, but the call has fewer")
-        keys = [self.specs.get(position) or snapshot_key(leaf) for position, leaf in enumerate(self.leaves)]
+        keys = [self.specs.get(position) or leaf_key(leaf) for position, leaf in enumerate(self.leaves)]
         text = self.is_flat or repr(self.structure)  # to a structure, the dict keys 1 and 1.0 are equal
         self.key: Hashable = ((self.structure, text), *keys, scope.current()[scope.SITE])
 

@@ -17,7 +17,7 @@ from plait.core.context import STATISTICS
 from plait.core.graph import Graph
 from plait.core.handler import Lowered
 from plait.core.spec import Spec
-from plait.transforms.function.arguments import Arguments, Interface
+from plait.transforms.function.arguments import OWNERS, Arguments, Interface
 from plait.transforms.function.caller import MISS, counts, falling_back, write_caller
 from plait.transforms.function.traced import Traced
 
@@ -36,6 +36,7 @@ class _Entry:
         self.traced, self.key, self.context = traced, key, scope.current().context
         self.caller: Callable[..., Any] | None = None
         self.direct: Callable[..., Any] | None = None
+        self.owners: list[weakref.ref[Any]] = []
 
 
 class _Traces(Cache[int, _Entry]):
@@ -49,8 +50,10 @@ class _Traces(Cache[int, _Entry]):
         self.numbers = itertools.count(1)
         self.forgotten = 0
 
-    def add(self, entry: _Entry) -> int:
+    def add(self, entry: _Entry, leaves: Sequence[Any]) -> int:
         """Gives the number of traces made so far."""
+        drop = functools.partial(_forget_dead, self.owner)
+        entry.owners = [weakref.ref(leaf, drop) for leaf in leaves if isinstance(leaf, OWNERS)]
         self.put(number := next(self.numbers), entry)
         self._index()
         return number - self.forgotten
@@ -125,19 +128,22 @@ class Function:
             return self._interface.fn(*args, **kwargs)
         arguments = self._arguments(args, kwargs)
         for entry in self._traces.by_key.get(arguments.key, ()):
-            if (result := self._try(entry, arguments)) is not MISS:
+            is_alive = all(owner() is not None for owner in entry.owners)  # or another object may have its id
+            if is_alive and (result := self._try(entry, arguments)) is not MISS:
                 return result
         counts.misses += 1
         previous = next(reversed(self._traces.values()), None)
         reason = previous and _what_changed(previous, arguments)
         traced = Traced(arguments)
+        if traced.aliases not in (None, tuple(range(len(traced.aliases or ())))):
+            traced = Traced(arguments, keeps_aliases=True)
         traced.require_own(arguments)
         entry, handles = _Entry(traced, arguments.key), traced.take_handles()
         # A value of a transform that the guard cannot find again is good for this call only.
         is_lasting = not any(value.handler.level for value in traced.constants)
         if (owner := scope.current().context) and not any(e.context is owner for e in list(self._traces.values())):
             owner.on_close(functools.partial(_forget_context, self._traces.owner, owner))
-        if is_lasting and self._traces.add(entry) == _TRACES_BEFORE_WARNING:
+        if is_lasting and self._traces.add(entry, arguments.leaves) == _TRACES_BEFORE_WARNING:
             message = f"{self._name} has been traced {_TRACES_BEFORE_WARNING} times, most lately because {reason}"
             file, _, line = user_line().rpartition(":")
             warnings.warn_explicit(message, RetraceWarning, file, int(line or 0))
@@ -208,6 +214,11 @@ def function(fn: Any = None, *, signature: Any = None, output_names: Any = None)
         return Function(Interface(fn, signature, output_names))
     except Error as error:
         raise error.at("function") from None
+
+
+def _forget_dead(function: "weakref.ref[Function]", dead: object) -> None:
+    if owner := function():
+        owner._traces.forget(lambda entry: any(each is dead for each in entry.owners))
 
 
 def _forget_context(function: "weakref.ref[Function]", closed: context.Context) -> None:

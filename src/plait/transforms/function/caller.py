@@ -1,6 +1,7 @@
 """Writes the one function that checks a trace's guards and calls its machine code."""
 
 import itertools
+import weakref
 import operator
 from collections.abc import Callable, Sequence
 from types import FunctionType
@@ -14,7 +15,8 @@ from plait.core.graph import substitute_attr
 from plait.core.scope import PLAIN, Scope, current, require_uncancelled
 from plait.core.spec import Spec
 from plait.core.value import Value, blank_value
-from plait.transforms.function.traced import RENEWED, Traced
+from plait.transforms.function.arguments import OWNERS
+from plait.transforms.function.traced import RENEWED, Traced, aliases_among
 from plait.transforms.guards import snapshot_key
 
 MISS = object()
@@ -100,8 +102,13 @@ def _write_guards(source: Source, traced: Traced, leaves: Sequence[Any], active:
     for n, leaf in enumerate(leaves):
         if n in traced.positions:
             source.add(f"if type(x{n}) is not Tensor: {_MISS}")
+        elif isinstance(leaf, OWNERS):
+            source.add(f"if x{n} is not {source.name(weakref.ref(leaf))}() or x{n} is None: {_MISS}")
         else:
             source.add(f"if key(x{n}) != {source.name(snapshot_key(leaf))}: {_MISS}")
+    if traced.aliases:
+        tensors = ", ".join(names[position] for position in traced.positions)
+        source.add(f"if {source.name(aliases_among)}({tensors}) != {traced.aliases}: {_MISS}")
     captured = [f"y{n}" for n in range(len(traced.specs) - len(traced.positions))]
     if not traced.guard.is_trivial:
         source.add(f"captured = {source.name(traced.guard.check)}()", f"if captured is None: {_MISS}")

@@ -19,7 +19,7 @@ from plait.core.graph import Graph, require_names
 from plait.core.handler import Device, Executable
 from plait.core.spec import Spec
 from plait.core.value import Value
-from plait.transforms.function.arguments import Arguments, Interface, match_signature
+from plait.transforms.function.arguments import OWNERS, Arguments, Interface, match_signature
 from plait.transforms.function.placed import Placed
 from plait.transforms.guards import Recorder
 from plait.transforms.staging import Staging
@@ -35,22 +35,29 @@ class Traced:
     tensors, then new values for the variables in `written`, then for the handles at `changed`.
     """
 
-    def __init__(self, arguments: Arguments) -> None:
+    def __init__(self, arguments: Arguments, keeps_aliases: bool = False) -> None:
         arguments.require_signature()
         fn, names, leaves, staging = arguments.interface.fn, arguments.names(), list(arguments.leaves), Staging()
         self.names, self.patterns = [names[n] for n in arguments.specs], list(arguments.specs.values())
         self.positions = list(arguments.specs)
         fixed = {names[n]: leaf for n, leaf in enumerate(leaves) if n not in arguments.specs}
         inputs = [staging.trace.placeholder(spec) for spec in self.patterns]
-        for position, value in zip(self.positions, inputs, strict=True):
-            leaves[position] = Tensor(value)
+        aliases = aliases_among(*[leaves[position] for position in self.positions])
+        for n, (position, value) in enumerate(zip(self.positions, inputs, strict=True)):
+            leaves[position] = (
+                leaves[self.positions[aliases[n]]] if keeps_aliases and aliases[n] != n else Tensor(value)
+            )
         args, kwargs = given = arguments.structure.unflatten(leaves)
         fetched = staging.fetched = set()
-        recorder = Recorder(fn, fixed, leaf_type=Tensor, opaque_types=(Variable, DType, Device, Spec))
+        recorder = Recorder(
+            fn, fixed, leaf_type=Tensor, opaque_types=(Variable, DType, Device, Spec), weak_types=OWNERS
+        )
         try:
             with staging.active(), recorder:
                 self.result_leaves, self.structure = tree.flatten(fn(*args, **kwargs))
             self.guard = recorder.guard()
+            self.aliases = aliases if self.guard.compares_identity and len(aliases) > 1 else None
+            """Which tensor arguments are one object, if the function may have asked."""
             results = [leaf._value for leaf in self.result_leaves if type(leaf) is Tensor]
             handles = [*[leaves[position] for position in self.positions], *self.guard.leaves]
             first = {id(handle): n for n, handle in reversed(list(enumerate(handles)))}
@@ -133,6 +140,8 @@ class Traced:
         if captured is None:
             return None
         handles, count = [*[leaves[position] for position in self.positions], *captured], len(self.positions)
+        if self.aliases not in (None, aliases_among(*handles[:count])):
+            return None
         same_specs = all(x._value.spec is spec for x, spec in zip(captured, self.specs[count:], strict=True))
         pairs = [*self.pinned.items(), *[(a, handles[b]._value) for a, b in self.twins]]
         return handles if same_specs and all(handles[n]._value is value for n, value in pairs) else None
@@ -165,6 +174,12 @@ class Traced:
         for n in self.changed:
             handles[n]._rebind(next(outputs))
         return result
+
+
+def aliases_among(*tensors: Tensor) -> tuple[int, ...]:
+    """For each, the position at which that very object first comes."""
+    first: dict[int, int] = {}
+    return tuple([first.setdefault(id(tensor), n) for n, tensor in enumerate(tensors)])
 
 
 def _require_unchanged(given: Any, arguments: Arguments, leaves: list[Any]) -> None:

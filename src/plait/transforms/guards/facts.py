@@ -66,6 +66,7 @@ class Facts:
     def __init__(self, leaf_type: type, opaque_types: tuple[type, ...]) -> None:
         self.leaf_type = leaf_type
         self.opaque_types = opaque_types
+        self.weak_roots: set[int] = set()  # by id, the roots that a guard must not keep alive
         self.log: list[Fact] = []
         self.known: dict[int, Node] = {}
         self.compares_identity = False  # whether it matters that two containers are distinct

@@ -58,7 +58,7 @@ class Guard:
         leaves.values = tuple(fact.found.value for fact in facts.log if fact.found.match is Match.LEAF)
         self._leaves = weakref.ref(leaves)
         self._program = _Program(facts)
-        self.is_trivial = not facts.log
+        self.is_trivial, self.compares_identity = not facts.log, facts.compares_identity
         self.check: Callable[[], tuple[Any, ...] | None] = self._program.compile(explain=False)
 
     @property
@@ -107,7 +107,9 @@ class _Program:
             owner, found = fact.owner, fact.found
             for node in (owner, found):
                 if node.label is not None and node not in variables and (node is owner or node.match is Match.TYPE):
-                    variables[node], paths[node] = self._constant(node.value), node.label
+                    is_weak = id(node.value) in facts.weak_roots
+                    held = f"{self._constant(weakref.ref(node.value))}()" if is_weak else self._constant(node.value)
+                    variables[node], paths[node] = held, node.label
             if found not in variables and _is_pinned(found):
                 variables[found] = self._constant(found.value)
             failure = f"{variable} is not {variables[found]}" if found in variables else self._differs(variable, fact)

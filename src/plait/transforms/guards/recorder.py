@@ -34,10 +34,12 @@ class Recorder:
         static_args: Mapping[str, object],
         leaf_type: type,
         opaque_types: tuple[type, ...] = (),
+        weak_types: tuple[type, ...] = (),
     ) -> None:
         self._facts = Facts(leaf_type, opaque_types)
         self._roots = [*static_args.items(), (getattr(fn, "__name__", "the function"), fn)]
         self._leaves = Leaves()
+        self._facts.weak_roots = {id(value) for value in static_args.values() if isinstance(value, weak_types)}
 
     def __enter__(self) -> Self:
         self._walk = Walk(self._facts)
