@@ -9,6 +9,8 @@ NOT_OPS = {
     *["callback", "cond", "custom_vjp", "execute", "function", "grad", "jvp", "scan", "value_and_grad", "vjp", "vmap"],
     *["while_loop", "context", "device", "devices", "load", "profile", "save", "random.seed"],
     *["__array_namespace_info__", "broadcast_shapes", "can_cast", "finfo", "iinfo", "isdtype", "result_type"],
+    *["get_op", "list_ops", "placement", "register_device", "register_op", "register_pass"],
+    *["all_gather", "all_reduce", "broadcast_from"],  # these need several devices
 }
 
 
@@ -17,5 +19,6 @@ def test_the_sweep_has_every_public_op():
     public = {prefix + name: getattr(space, name) for prefix, space in spaces.items() for name in space.__all__}
     swept = {name.split()[0] for name in ROWS}
     covered = [public[name] for name in swept | NOT_OPS if name in public]  # some ops have two names
-    assert [name for name, op in public.items() if inspect.isroutine(op) and op not in covered] == []
+    missing = [name for name, op in public.items() if inspect.isroutine(op) and op not in covered]
+    assert not missing, f"add {missing} to the sweep's table, or to NOT_OPS"
     assert swept - set(public) == {"getitem", "setitem"}

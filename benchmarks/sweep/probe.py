@@ -11,6 +11,7 @@ from benchmarks.sweep.inputs import draw, for_torch
 
 SAMPLE_SECONDS = 2e-4
 ROUND_SECONDS = 6e-3
+WARM_CALLS = 5000  # Plait compiles a small op that is called some thousands of times; what is timed is the steady state
 
 
 class OpProbe:
@@ -45,7 +46,10 @@ class OpProbe:
         is_view = is_expression and all(
             0 in array.strides or any(np.may_share_memory(array, each) for each in given) for array in arrays
         )
-        self.timers[line, size] = Timer(line, "global target", globals=scope), 1
+        timer = Timer(line, "global target", globals=scope)
+        if size == "small":
+            timer.timeit(WARM_CALLS)
+        self.timers[line, size] = timer, 1
         return arrays, is_view and bool(arrays)
 
     def _numpy(self, tensor: Any) -> np.ndarray:
