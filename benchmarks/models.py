@@ -102,8 +102,8 @@ class Result(NamedTuple):
     sample: np.ndarray
 
 
-def measure(runtime: Callable[..., Any], name: str, path: Path, batch: int, threads: int, seconds: float) -> Result:
-    given, started = inputs(name, batch), time.perf_counter()
+def measure(runtime: Callable[..., Any], path: Path, given: Inputs, threads: int, seconds: float) -> Result:
+    started = time.perf_counter()
     run = runtime(path, threads)
     sample = run(given).ravel()[::97].copy()
     start, times = time.perf_counter() - started, []
@@ -134,9 +134,9 @@ def main() -> None:
     print(f"{'model':<11}{'batch':>6}{'inference, ms':>20}{'speed':>8}{'peak, MiB':>15}{'first answer, s':>18}")
     for name in args.models:
         path = alone(model_file, name, args.folder)
-        alone(measure, plait, name, path, 1, threads, 0)  # warms Plait's cache of machine code, and the file's pages
+        alone(measure, plait, path, inputs(name, 1), threads, 0)  # warms the cache of machine code
         for batch in args.batches:
-            job = name, path, batch, threads, args.seconds
+            job = path, inputs(name, batch), threads, args.seconds
             ours, theirs = alone(measure, plait, *job), alone(measure, onnxruntime, *job)
             if not np.abs(ours.sample - theirs.sample).max() <= 1e-4 * max(1, np.abs(theirs.sample).max()):
                 sys.exit(f"error: the two give different answers for {name}")

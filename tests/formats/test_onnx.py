@@ -160,9 +160,8 @@ def test_weights_are_variables_laid_out_for_plait_and_settings_are_not(load):
         w=floats(3, 2, 1, 1),
         **{name: np.full(3, 4, np.float32) for name in ("scale", "bias", "mean", "variance")},
     )
-    assert {name: v.trainable for name, v in model.variables.items()} == dict(
-        w=True, scale=True, bias=True, mean=False, variance=False
-    )
+    assert list(model.variables) == ["w", "scale", "bias", "mean", "variance"]
+    assert [variable.trainable for variable in model.variables.values()] == [True, True, True, False, False]
     x = floats(5, 2, 1, 1)
     grads = pt.grad(lambda model: model(x)["y"].sum())(model)
     expected = np.broadcast_to(4 * x.sum((0, 2, 3))[:, None], (1, 1, 2, 3))

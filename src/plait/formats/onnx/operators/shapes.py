@@ -111,7 +111,7 @@ def _clamped(bound: Dim, size: Dim, low: int, high: Dim) -> Dim:
     inner, outer, limit = (low, place, low) if from_end else (place, high, high)
     if dims.surely_at_most(outer, inner):
         return dims.least(limit, high)
-    if isinstance(bound, int) and abs(bound) >= _ENDLESS:
+    if isinstance(bound, int) and abs(bound) >= _ENDLESS and not isinstance(size, int):
         if abs(bound) < 1 << 62:
             assume_at_most(outer, inner)
         return limit
