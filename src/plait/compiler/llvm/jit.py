@@ -58,7 +58,7 @@ def _linker(generation: int) -> Any:
     """A linker keeps some memory for each library that it has ever linked, so each serves only a few."""
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    return llvm.create_lljit_compiler()
+    return llvm.create_lljit_compiler(use_jit_link=True)
 
 
 def _unload(tracker: Any, linker: Any) -> None:

@@ -1,8 +1,8 @@
 """Writes the one function that checks a trace's guards and calls its machine code."""
 
 import itertools
-import weakref
 import operator
+import weakref
 from collections.abc import Callable, Sequence
 from types import FunctionType
 from typing import Any
