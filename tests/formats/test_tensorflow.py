@@ -2,6 +2,7 @@
 
 import random
 import re
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -15,6 +16,7 @@ pytest.importorskip("tensorboard")
 from google.protobuf import text_format  # noqa: E402
 
 from plait.formats.tensorflow import messages  # noqa: E402
+from plait.formats.tensorflow.ops import OPERATORS  # noqa: E402
 
 W = np.arange(6, dtype=np.float32).reshape(3, 2)
 FLOAT, INT = "type: DT_FLOAT", "type: DT_INT32"
@@ -207,9 +209,10 @@ def test_indices_and_assertions_are_checked_in_each_call(load):
 def test_all_that_is_unsupported_is_listed_at_once(load):
     text = placeholder("x", 1) + node("a", "PyFunc", "x") + node("b", "Relu", "a", slope="f: 2") + call("c", "f", "b")
     text += node("d", "MirrorPad", "c", "c", mode='s: "WRAP"') + node("e", "Cast", "d", DstT="type: DT_QINT8")
+    text += node("g", "MaxPool", "e", ksize="list { i: [1, 1, 1, 2] }", strides="list { }", padding='s: "SAME"')
     with pytest.raises(Unimplemented) as caught:
         load(text + "library {" + function("f", "v", ["r:contents:0"], node("r", "ReadFile", "v")) + "}")
-    assert all(name in str(caught.value) for name in ("PyFunc", "slope", "ReadFile", "WRAP", "DstT"))
+    assert all(name in str(caught.value) for name in ("PyFunc", "slope", "ReadFile", "WRAP", "DstT", "ksize"))
 
 
 def chain(count, calls):
@@ -352,3 +355,11 @@ def test_fuzzed_files_raise_only_our_errors_under_a_memory_cap(tmp_path):
         print(min(fuzz(pathlib.Path({str(tmp_path)!r}), 200)) > 10, "tensorflow" in sys.modules)
     """
     assert python(source, OPENBLAS_NUM_THREADS=1) == "True False\n"
+
+
+def test_the_manual_lists_the_ops():
+    page = (Path(__file__).parents[2] / "docs" / "tensorflow.md").read_text(encoding="utf-8")
+    rows = re.findall(
+        r"^\| [A-Za-z ]+ \| ([\w, ]+) \|$", page.partition("| Family | Ops |")[2].partition("##")[0], re.M
+    )
+    assert sorted(", ".join(rows).split(", ")) == sorted(OPERATORS)

@@ -123,7 +123,10 @@ def on_images(x):
             layers.Permute((3, 1, 2)),
             layers.Flatten(),
             layers.SpatialDropout2D(0.5),
-            *map(layers.Activation, ["hard_silu", "hard_sigmoid", "mish", "selu", "silu", "celu", "softplus", "log_softmax", "gelu"]),
+            *map(
+                layers.Activation,
+                ["hard_silu", "hard_sigmoid", "mish", "selu", "silu", "celu", "softplus", "log_softmax", "gelu"],
+            ),
         ]
     ]
 

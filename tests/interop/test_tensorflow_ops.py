@@ -313,6 +313,7 @@ SIZED_BY_VALUES = {
     "nonzero": lambda x: [tf.where(x > 0), tf.boolean_mask(x, x > 0)],
     "sized_by_input": lambda x, n: [x[:, :n], tf.range(n), tf.cond(n > 1, lambda: x[:1], lambda: x)],
     "sized_by_float": lambda x: tf.zeros([tf.cast(tf.cast(tf.shape(x)[1], "float32") * 1.5, "int32")]),
+    "bad_branch": lambda x, n: tf.cond(n > 9, lambda: tf.reshape(x, [tf.shape(x)[0], 4]), lambda: x[:, 0]),
     "squeeze_all": lambda x: tf.squeeze(x[:1]),
 }
 OF_TENSORFLOW_1 = {"Assign", "AssignAdd", "AssignSub"}  # test_tensorflow_files.py has these

@@ -103,7 +103,7 @@ class Bundle:
             raise DataLoss("the parts do not add up to the whole")
         whole, filled = np.empty(shape, dtype.dtype), np.zeros(shape, bool)
         for box, part in parts.items():
-            place = (*[slice(start, None if length < 0 else start + length) for start, length in box], ...)
+            place: Any = (*[slice(start, None if length < 0 else start + length) for start, length in box], ...)
             if whole[place].shape != part.shape or part.dtype != whole.dtype or filled[place].any():
                 raise DataLoss("the parts do not fit together")
             whole[place], filled[place] = part, True

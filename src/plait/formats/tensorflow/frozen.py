@@ -9,7 +9,6 @@ from plait.base.errors import DataLoss, InvalidArgument
 from plait.formats.model import Model
 from plait.formats.tensorflow import signature, tensors
 from plait.formats.tensorflow.graphs import Nodes
-from plait.formats.tensorflow.ops import OPERATORS
 from plait.formats.tensorflow.ops.creation import materialized
 from plait.formats.tensorflow.routine import Ref
 
@@ -47,8 +46,7 @@ def _refs(nodes: Nodes, names: Names) -> dict[str, Ref]:
 def _ends(nodes: Nodes) -> list[str]:
     """The nodes that compute something which nothing else uses."""
     used = {text.removeprefix("^").partition(":")[0] for node in nodes.values() for text in node.input}
-    silent = {name for name, operator in OPERATORS.items() if operator.has_effect}
-    ends = [name for name, node in nodes.items() if name not in used and nodes.inputs(name) and node.op not in silent]
+    ends = [name for name, node in nodes.items() if name not in used and nodes.inputs(name) and node.op != "Assert"]
     if not ends:
         raise InvalidArgument("its nodes form a cycle, or compute nothing, so it has no outputs")
     return ends

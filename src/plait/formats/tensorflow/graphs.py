@@ -150,6 +150,10 @@ class Library:
                     raise Unimplemented("Plait does not know it")
             except Unimplemented as error:
                 self._unsupported.add(f"the attribute {key!r:.100} of {node.op} ({error})")
+        try:
+            operator.vet(**attributes)
+        except Unimplemented as error:
+            self._unsupported.add(f"{node.op} with {error}")
         return attributes
 
     def _decoded(self, value: Any) -> Any:

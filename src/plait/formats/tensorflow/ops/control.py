@@ -8,12 +8,11 @@ import plait as pt
 from plait.array.tensor import Tensor
 from plait.base import dims
 from plait.base.dims import Shape
-from plait.base.errors import FailedPrecondition
+from plait.base.errors import FailedPrecondition, InvalidArgument, OutOfRange
 from plait.formats.symbolic.values import Known, tensor
-from plait.formats.symbolic.values import sizes as elements
 from plait.formats.tensorflow.ops.lists import TensorList
 from plait.formats.tensorflow.ops.registry import op
-from plait.formats.tensorflow.ops.sizes import in_shape
+from plait.formats.tensorflow.ops.sizes import elements, in_shape
 from plait.formats.tensorflow.routine import Routine
 from plait.transforms.control import build
 
@@ -96,7 +95,10 @@ def _branch(condition: Any, if_true: Any, if_false: Any) -> list[Any]:
     first: list[tuple[Any, Shape]] = []
 
     def leaves(arm: Any) -> list[Tensor]:
-        results = arm()
+        try:
+            results = arm()
+        except (InvalidArgument, OutOfRange) as error:  # which is no fault in a call that takes the other branch
+            raise FailedPrecondition(f"a branch cannot be traced: {error}") from None
         found = list(map(as_leaf, results))
         first[:] = first or [(result, leaf.shape) for result, leaf in zip(results, found, strict=True)]
         return [kept_in_shape(leaf, shape) for leaf, (_, shape) in zip(found, first, strict=True)]

@@ -11,8 +11,8 @@ from plait.base import dtypes
 from plait.base.errors import InvalidArgument
 from plait.formats.symbolic import folding
 from plait.formats.symbolic.values import Known, only, tensor
-from plait.formats.symbolic.values import sizes as elements
 from plait.formats.tensorflow.ops.registry import Size, Sizes, op, unary
+from plait.formats.tensorflow.ops.sizes import elements
 from plait.formats.tensorflow.tensors import Constant
 
 unary(ZerosLike=pt.zeros_like, OnesLike=pt.ones_like)
@@ -45,7 +45,7 @@ def fill(shape: Sizes, value: Any) -> Tensor | Known:
 
 @op("Range")
 def arange(start: Any, limit: Any, delta: Any) -> Tensor | Known:
-    first, last, step = (only(elements(x)) for x in (start, limit, delta))
+    first, last, step = (only(list(elements(x))) for x in (start, limit, delta))
     if isinstance(span := (last - first) * step, int | float) and span < 0:
         raise InvalidArgument(f"steps of {step} from {first} do not reach {last}")
     if all(isinstance(n, int) for n in (first, last, step)) and folding.is_small((last - first) // step):

@@ -131,7 +131,7 @@ def negative(x: Tensor) -> Tensor:
 @op("Equal", on_sizes=_on_sizes(are_equal, pt.bool))
 def equal(x: Tensor, y: Tensor, *, incompatible_shape_error: bool = True) -> Tensor:
     sizes = zip(x.shape[::-1], y.shape[::-1], strict=False)
-    if not incompatible_shape_error and any(a - b and a - 1 and b - 1 for a, b in sizes):
+    if not incompatible_shape_error and any(type(a) is type(b) is int and a != b and 1 not in (a, b) for a, b in sizes):
         return pt.asarray(False)
     return pt.equal(*matched(x, y))
 

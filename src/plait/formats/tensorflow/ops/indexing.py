@@ -10,11 +10,11 @@ from plait.array.indexing import as_index
 from plait.array.tensor import Tensor
 from plait.base import dims
 from plait.base.dims import Dim
+from plait.base.errors import InvalidArgument
 from plait.formats.symbolic.sizes import is_negative
 from plait.formats.symbolic.values import Known, tensor
-from plait.formats.symbolic.values import sizes as elements
 from plait.formats.tensorflow.ops.registry import Axis, Moved, Size, Sizes, op
-from plait.formats.tensorflow.ops.sizes import in_shape, part
+from plait.formats.tensorflow.ops.sizes import elements, in_shape, part
 from plait.primitives import indexing
 
 Policy = Literal["", "DEFAULT", "ERROR"]
@@ -66,6 +66,8 @@ def block(x: Moved, begin: Any, sizes: Sizes) -> Tensor:
 @op("GatherV2")
 def gather(x: Moved, indices: Tensor, axis: Axis, *, batch_dims: int = 0) -> Tensor:
     axis, shared = as_axis(axis, x.ndim), batch_dims + indices.ndim * (batch_dims < 0)
+    if not 0 <= shared <= axis:
+        raise InvalidArgument(f"{batch_dims} batch axes cannot come before axis {axis}")
     check_indices(indices, x.shape[axis])
     indices = in_shape(indices, (*x.shape[:shared], *indices.shape[shared:]))
 

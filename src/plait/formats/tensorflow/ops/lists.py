@@ -11,10 +11,9 @@ from plait.base.dims import Dim, Shape
 from plait.base.dtypes import DType
 from plait.base.errors import FailedPrecondition
 from plait.formats.symbolic.values import Known, tensor
-from plait.formats.symbolic.values import sizes as elements
 from plait.formats.tensorflow.ops.indexing import gather
 from plait.formats.tensorflow.ops.registry import Size, op, size
-from plait.formats.tensorflow.ops.sizes import in_shape
+from plait.formats.tensorflow.ops.sizes import elements, in_shape
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,10 +10,10 @@ from plait.base import dims
 from plait.base.dims import Dim
 from plait.core import scope
 from plait.formats.symbolic.values import Known
-from plait.formats.symbolic.values import sizes as elements
 from plait.formats.tensorflow.ops.control import as_leaf, flag, from_leaf, kept_in_shape, truth
 from plait.formats.tensorflow.ops.lists import TensorList
 from plait.formats.tensorflow.ops.registry import op
+from plait.formats.tensorflow.ops.sizes import elements
 from plait.formats.tensorflow.routine import Ref, Routine
 from plait.transforms.control.staged import Staged
 

@@ -50,23 +50,28 @@ def key_and_counter(seed: Tensor) -> tuple[Tensor, Tensor]:
 
 def _fractions(count: Dim, key: Tensor, counter: Tensor, algorithm: Dim, dtype: DType) -> list[Tensor]:
     """At least `count` numbers in [0, 1), dealt out to four vectors."""
-    if algorithm not in (_PHILOX, _AUTOMATIC) or dtype is not pt.float32:
-        raise Unimplemented(f"Plait draws only float32 by Philox, and not {dtype} by algorithm {algorithm}")
+    if algorithm not in (_PHILOX, _AUTOMATIC):
+        raise Unimplemented(f"Plait draws by Philox, and not by algorithm {algorithm}")
     low = counter[0] + pt.arange(dims.ceil_divide(count, 4), dtype=pt.uint64)
     words = _philox(_halves(low, counter[1] + pt.astype(low < counter[0], pt.uint64)), _halves(key[0]))
     return [pt.astype(word & (1 << 23) - 1, dtype) * 2.0**-23 for word in words]
+
+
+def _require_float32(dtype: DType = pt.float32) -> None:
+    if dtype is not pt.float32:
+        raise Unimplemented(f"the dtype {dtype}")
 
 
 def _gathered(vectors: Sequence[Tensor], shape: Sizes) -> Tensor:
     return pt.reshape(part(pt.reshape(pt.stack(vectors, axis=1), -1), 0, 0, dims.product(shape)), shape)
 
 
-@op("StatelessRandomUniformV2")
+@op("StatelessRandomUniformV2", vet=_require_float32)
 def seeded_uniform(shape: Sizes, key: Tensor, counter: Tensor, algorithm: Size, *, dtype: DType = pt.float32) -> Tensor:
     return _gathered(_fractions(dims.product(shape), key, counter, algorithm, dtype), shape)
 
 
-@op("StatelessRandomNormalV2")
+@op("StatelessRandomNormalV2", vet=_require_float32)
 def seeded_normal(shape: Sizes, key: Tensor, counter: Tensor, algorithm: Size, *, dtype: DType = pt.float32) -> Tensor:
     fractions = _fractions(dims.product(shape), key, counter, algorithm, dtype)
     radii = [pt.sqrt(-2 * pt.log(pt.maximum(each, 1e-7))) for each in fractions[::2]]

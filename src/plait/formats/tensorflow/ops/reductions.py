@@ -14,9 +14,8 @@ from plait.base import dims, dtypes
 from plait.base.dims import Dim
 from plait.base.dtypes import DType
 from plait.formats.symbolic.values import Known
-from plait.formats.symbolic.values import sizes as elements
 from plait.formats.tensorflow.ops.registry import Axis, Size, Sizes, op
-from plait.formats.tensorflow.ops.sizes import part
+from plait.formats.tensorflow.ops.sizes import elements, part
 
 
 def _distinct(axes: Sizes, ndim: int) -> tuple[int, ...]:

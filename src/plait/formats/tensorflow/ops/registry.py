@@ -16,7 +16,7 @@ from plait.base.dims import Dim
 from plait.base.errors import InvalidArgument, Unimplemented
 from plait.formats.symbolic import folding
 from plait.formats.symbolic.values import only, tensor
-from plait.formats.symbolic.values import sizes as elements
+from plait.formats.tensorflow.ops.sizes import MAX_SETTINGS, elements
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -24,10 +24,11 @@ OPERATORS: dict[str, "Operator"] = {}
 
 
 def size(x: Any) -> Dim:
-    return only(elements(x))
+    return only(list(elements(x)))
 
 
 Ints: TypeAlias = tuple[int, ...]
+Count: TypeAlias = Annotated[int, msgspec.Meta(ge=0, le=MAX_SETTINGS)]
 Sizes: TypeAlias = Annotated[tuple[Dim, ...], elements]
 Size: TypeAlias = Annotated[Dim, size]
 Axis: TypeAlias = Annotated[int, lambda x: size(x).__index__()]
@@ -59,13 +60,15 @@ class Operator:
         folds: bool = False,
         on_sizes: Callable[..., Any] | None = None,
         attributes_of: Callable[..., Any] | None = None,
+        vet: Callable[..., None] = lambda **attributes: None,
     ) -> None:
         """`outputs` names them where there are several kinds.
 
         An op that `folds` is worked out while tracing if its inputs are known. `on_sizes` does that for symbolic
-        ones: it gives the results, or None if it cannot.
+        ones: it gives the results, or None if it cannot. `vet` raises `Unimplemented` for attributes that no
+        annotation can rule out.
         """
-        self.fn, self.outputs, self.has_effect, self.on_sizes = fn, outputs, has_effect, on_sizes
+        self.fn, self.outputs, self.has_effect, self.on_sizes, self.vet = fn, outputs, has_effect, on_sizes, vet
         inputs = [p for p in inspect.signature(fn).parameters.values() if p.kind < p.KEYWORD_ONLY]
         self._kinds = [p.annotation for p in inputs]
         self._is_variadic = any(p.kind is p.VAR_POSITIONAL for p in inputs)

@@ -12,7 +12,7 @@ from plait.base.dtypes import DType
 from plait.base.errors import InvalidArgument
 from plait.formats.symbolic.sizes import assume_at_most
 from plait.formats.symbolic.values import Known, tensor
-from plait.formats.tensorflow.ops.registry import Axis, Ints, Moved, Operator, Sizes, op, size
+from plait.formats.tensorflow.ops.registry import Axis, Count, Ints, Moved, Operator, Sizes, op, size
 from plait.formats.tensorflow.ops.sizes import in_shape, part, reshaped
 from plait.primitives.families import replaced
 
@@ -89,7 +89,7 @@ def stack(*tensors: Moved, axis: int = 0) -> Tensor:
 
 
 @op("Unpack")
-def unstack(x: Moved, *, num: int, axis: int = 0) -> tuple[Tensor, ...]:
+def unstack(x: Moved, *, num: Count, axis: int = 0) -> tuple[Tensor, ...]:
     return pt.unstack(in_shape(x, replaced(x.shape, as_axis(axis, x.ndim), num)), axis=axis)
 
 
@@ -108,12 +108,12 @@ def concat(*inputs: Any) -> Any:
 
 
 @op("Split")
-def split_evenly(axis: Axis, x: Moved, *, num_split: int) -> list[Tensor]:
+def split_evenly(axis: Axis, x: Moved, *, num_split: Count) -> list[Tensor]:
     return split(x, (x.shape[axis] // num_split,) * num_split, axis, num_split=num_split)
 
 
 @op("SplitV")
-def split(x: Moved, sizes: Sizes, axis: Axis, *, num_split: int) -> list[Tensor]:
+def split(x: Moved, sizes: Sizes, axis: Axis, *, num_split: Count) -> list[Tensor]:
     axis = as_axis(axis, x.ndim)
     counts = [x.shape[axis] - dims.total(sizes) - 1 if n == -1 else n for n in sizes]
     x = in_shape(x, replaced(x.shape, axis, dims.total(counts)))

@@ -1,14 +1,25 @@
 """Shapes that must agree, where a file may know one size by several names."""
 
 from collections.abc import Hashable, Sequence
+from typing import Any
 
 import plait as pt
 from plait.array.tensor import Tensor
 from plait.base import dims
 from plait.base.dims import Dim
 from plait.base.errors import InvalidArgument
+from plait.formats.symbolic import values
 from plait.formats.symbolic.sizes import assume_at_most, fitted, simplest
 from plait.primitives import views
+
+MAX_SETTINGS = 1 << 16
+
+
+def elements(x: Any) -> tuple[Any, ...]:
+    """Those of a tensor that holds a shape, axes or other settings."""
+    if isinstance(x, Tensor) and dims.surely_at_most(MAX_SETTINGS + 1, x.size):
+        raise InvalidArgument(f"{x.size} numbers stand where there should be a shape or a setting")
+    return tuple(values.sizes(x))
 
 
 def in_shape(x: Tensor, shape: Sequence[Dim]) -> Tensor:

@@ -30,18 +30,28 @@ class Layout:
     def outward(self, x: Tensor) -> Tensor:
         return pt.moveaxis(x, -1, 1) if self.is_first else x
 
-    def spatial(self, entries: Sequence[Any], neutral: Any = 1) -> tuple[Any, ...]:
-        if entries[0] != neutral or entries[1 if self.is_first else -1] != neutral:
-            raise Unimplemented(f"{entries} acts on the batch or the channels, which Plait does not support")
+    def spatial(self, entries: Sequence[Any]) -> tuple[Any, ...]:
         return tuple(entries[2:] if self.is_first else entries[1:-1])
 
     def padding(self, padding: str, explicit: Sequence[int]) -> Any:
         if padding != "EXPLICIT":
             return padding.lower()
-        return self.spatial(list(zip(explicit[::2], explicit[1::2], strict=True)), (0, 0))
+        return self.spatial(list(zip(explicit[::2], explicit[1::2], strict=True)))
 
 
-@op("Conv2D", "Conv3D")
+def _require_spatial(data_format: str = "", **attributes: Any) -> None:
+    for name, entries in attributes.items():
+        if isinstance(entries, tuple) and entries:
+            neutral, step = (0, 2) if name == "explicit_paddings" else (1, 1)
+            channels = entries[step : 2 * step] if Layout(data_format).is_first else entries[-step:]
+            if {*entries[:step], *channels} != {neutral}:
+                raise Unimplemented(f"{name} {entries!r:.100}, which act on the batch or the channels")
+
+
+windowed = partial(op, vet=_require_spatial)
+
+
+@windowed("Conv2D", "Conv3D")
 def convolution(
     x: Tensor,
     w: Tensor,
@@ -61,7 +71,7 @@ def convolution(
     return layout.outward(_convolve(w.ndim - 2, x, w, layout.spatial(strides), sides, gaps, groups, None))
 
 
-@op("DepthwiseConv2dNative", attributes_of=convolution)
+@windowed("DepthwiseConv2dNative", attributes_of=convolution)
 def depthwise_convolution(x: Tensor, w: Tensor, **attributes: Any) -> Tensor:
     height, width, channels, multiplier = w.shape
     layout = Layout(attributes.get("data_format", ""))
@@ -69,7 +79,7 @@ def depthwise_convolution(x: Tensor, w: Tensor, **attributes: Any) -> Tensor:
     return convolution(x, pt.reshape(w, (height, width, 1, channels * multiplier)), **attributes)
 
 
-@op("Conv2DBackpropInput", "Conv3DBackpropInputV2", attributes_of=convolution)
+@windowed("Conv2DBackpropInput", "Conv3DBackpropInputV2", attributes_of=convolution)
 def transposed_convolution(shape: Sizes, w: Tensor, y: Tensor, **attributes: Any) -> Tensor:
     if len(shape) == 2:
         is_first = Layout(attributes.get("data_format", "")).is_first
@@ -93,17 +103,18 @@ def _pool(
     return layout.outward(reduce(x, _windows(x, x.ndim - 2, layout.spatial(ksize), layout.spatial(strides), sides, 1)))
 
 
-op("MaxPool", "MaxPool3D")(partial(_pool, _greatest))
-op("AvgPool", "AvgPool3D")(partial(_pool, _average))
+windowed("MaxPool", "MaxPool3D")(partial(_pool, _greatest))
+windowed("AvgPool", "AvgPool3D")(partial(_pool, _average))
 
 
 @op("MaxPoolV2")
 def max_pool(x: Tensor, ksize: Sizes, strides: Sizes, *, padding: Padding, data_format: Format = "NHWC") -> Tensor:
     sizes, steps = tuple(map(int, ksize)), tuple(map(int, strides))
+    _require_spatial(data_format, ksize=sizes, strides=steps)
     return _pool(_greatest, x, ksize=sizes, strides=steps, padding=padding, data_format=data_format)
 
 
-@op("ExtractImagePatches")
+@windowed("ExtractImagePatches")
 def patches(x: Tensor, *, ksizes: Ints, strides: Ints, rates: Ints, padding: Literal["SAME", "VALID"]) -> Tensor:
     size, stride, gaps = map(Layout("NHWC").spatial, (ksizes, strides, rates))
     found = Windows(x, 2, size, stride, padding.lower(), gaps).of(x)
