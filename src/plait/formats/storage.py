@@ -75,7 +75,7 @@ def find(
         if is_match and not _MANIFEST.fullmatch(name) and not _is_unfinished(fs, name, entry):
             names.append(name)
     join = os.path.join if isinstance(fs, LocalFileSystem) else posixpath.join
-    return [join(os.fspath(folder), name) for name in sorted(names, key=_in_counting_order)]
+    return [join(os.fspath(folder), name) for name in sorted(names, key=in_counting_order)]
 
 
 def _resolve(location: Location) -> tuple[Any, str]:
@@ -104,7 +104,7 @@ def _is_unfinished(fs: Any, name: str, entry: dict[str, Any]) -> bool:
     return bool(inside) and all(_is_unfinished(fs, *item) for item in inside.items())
 
 
-def _in_counting_order(name: str) -> tuple[list[Any], str]:
+def in_counting_order(name: str) -> tuple[list[Any], str]:
     return [int(part) if n % 2 else part for n, part in enumerate(re.split("([0-9]+)", name))], name
 
 

@@ -129,6 +129,7 @@ ATTRIBUTES: dict[str, dict[str, Any]] = {name: {} for name in _WITHOUT_ATTRIBUTE
     "cast": {"dtype": DTypeNamed},
     "check": {"message": str},
     "check_range": {"size": Size},
+    "collective": {"kind": Name, "size": Natural, "root": Natural},
     "concat": _AXIS,
     "cond": {"branches": tuple[GraphAt, GraphAt]},
     "cumulative_prod": _AXIS,

@@ -1,0 +1,1 @@
+"""The ways to start or find workers."""

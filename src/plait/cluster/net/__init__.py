@@ -1,0 +1,1 @@
+"""What clients and workers say to each other, and the connections that carry it."""

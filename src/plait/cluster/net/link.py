@@ -1,0 +1,187 @@
+"""The asking side of a connection, for any number of threads.
+
+Whoever waits does the reading, so a reply reaches its thread with no hand-over.
+"""
+
+import _signal  # type: ignore[import-not-found]  # `signal` wraps each result in an enum, at ten times the cost
+import itertools
+import os
+import threading
+from collections import deque
+from collections.abc import Callable, Sequence
+from time import monotonic
+from typing import Any
+from weakref import WeakSet
+
+import msgspec
+
+from plait.base.errors import DeadlineExceeded, Error, FailedPrecondition, Unavailable
+from plait.cluster.keys import Key
+from plait.cluster.net import channel, messages, transport
+from plait.cluster.net.messages import Failure, Hello, Message, Question, Reply, Welcome
+from plait.cluster.net.transport import Address
+from plait.core import scope
+
+_NAP_SECONDS = 0.02
+_SHARED_NAP_SECONDS = 0.001  # another thread may take the reply for which this one sleeps
+
+_open: WeakSet["Link"] = WeakSet()
+
+
+class Link:
+    """Once it has failed, it raises the same error for ever."""
+
+    def __init__(
+        self,
+        name: str,
+        address: str,
+        key: Key | None,
+        silence: float,
+        device: str | None = None,
+        seconds: float = messages.CONNECT_SECONDS,
+    ) -> None:
+        self.name, self.address, self.silence = name, address, silence
+        deadline = monotonic() + seconds
+        try:
+            self.channel = transport.dial(Address.parse(address), key, seconds)
+        except Error as error:
+            raise type(error)(f"cannot connect to {name} at {address}: {error}") from None
+        self.outbox: deque[Message] = deque()
+        self.failure: Failure | None = None
+        self.waiters: list[None] = []
+        self._lock, self._numbers = threading.Lock(), itertools.count()
+        self._slots: dict[int, list[Reply]] = {}
+        _open.add(self)
+        try:
+            self.silence = max(deadline - monotonic(), 0.1)
+            self.welcome = msgspec.convert(self.ask(Hello(0, device, name, silence)).info, Welcome)
+        except BaseException:
+            self.close()
+            raise
+        self.silence = silence
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self.outbox or self._slots or not self.channel.is_drained) and not self.failure
+
+    def send(self, question: Question) -> list[Reply]:
+        """Queue a question. Its reply will appear in the list."""
+        question.number = next(self._numbers)
+        slot = self._slots[question.number] = []
+        self.outbox.append(question)
+        return slot
+
+    def ask(self, question: Question) -> Reply:
+        slot = self.send(question)
+        self.wait(slot.__len__)
+        if slot[0].failure:
+            raise slot[0].failure.error()
+        return slot[0]
+
+    def wait(self, is_done: Callable[[], Any]) -> None:
+        wait_for_any((self,), is_done)
+        if self.failure and not is_done():
+            raise self.failure.error()
+
+    def flush(self) -> None:
+        """Start the queued messages on their way."""
+        with _Interrupts():
+            self.turn()
+
+    def turn(self) -> None:
+        """Do all that needs no waiting."""
+        with self._lock:
+            if self.failure:
+                return self.outbox.clear()
+            try:
+                if outbox := self.outbox:
+                    self.channel.post([outbox.popleft() for _ in range(len(outbox))])
+                is_drained = self.channel.push()
+                while (self._slots or not is_drained) and (replies := self.channel.receive()) is not None:
+                    for reply in replies:
+                        self._slots.pop(reply.number).append(reply)
+            except BaseException as error:  # whatever it was, a frame may be cut short
+                self._fail(Unavailable(f"{self.name} at {self.address} is unavailable: {str(error) or repr(error)}"))
+                if not isinstance(error, Error | KeyError | AttributeError):
+                    raise
+
+    def close(self, error: Error | None = None) -> None:
+        with self._lock:
+            self._fail(error or Unavailable(f"the connection to {self.name} was closed"))
+
+    def _fail(self, error: Error) -> None:
+        self.failure = self.failure or Failure.of(error)
+        self.outbox.clear()
+        self._slots.clear()
+        self.channel.close()
+
+    def release(self) -> channel.Channel:
+        """Give up the channel to another owner."""
+        _open.discard(self)
+        return self.channel
+
+
+def wait_for_any(links: Sequence[Link], is_done: Callable[[], Any]) -> None:
+    """Drive the links until `is_done` or until one has failed, as it does when its worker has been silent too long."""
+    started = monotonic()
+    with _Interrupts() as interrupts:
+        for link in links:
+            link.waiters.append(None)
+        try:
+            while True:
+                now, nap = monotonic(), _NAP_SECONDS
+                for link in links:
+                    link.turn()
+                if is_done():
+                    return
+                for link in links:
+                    if now - max(link.channel.heard, started) > link.silence:
+                        silence = f"{link.name} at {link.address} has been silent for {link.silence:.3g} s"
+                        link.close(DeadlineExceeded(silence))
+                    if link.failure:
+                        return
+                    if len(link.waiters) > 1:
+                        nap = _SHARED_NAP_SECONDS
+                interrupts.deliver()
+                scope.require_uncancelled()
+                channel.wait([link.channel for link in links], nap)
+        finally:
+            for link in links:
+                link.waiters.pop()
+
+
+class _Interrupts:
+    """Puts off Ctrl-C to a point between frames, so that it costs the user a wait and not every remote tensor."""
+
+    __slots__ = ("caught", "handler")
+
+    def __enter__(self) -> "_Interrupts":
+        self.caught: tuple[Any, ...] = ()
+        self.handler = _signal.getsignal(_signal.SIGINT)
+        if callable(self.handler) and threading.current_thread() is threading.main_thread():
+            _signal.signal(_signal.SIGINT, self._catch)
+        else:
+            self.handler = None
+        return self
+
+    def _catch(self, *caught: Any) -> None:
+        self.caught = caught
+
+    def deliver(self) -> None:
+        if caught := self.caught:
+            self.caught = ()
+            self.handler(*caught)
+
+    def __exit__(self, *exception: object) -> None:
+        if self.handler is not None:
+            _signal.signal(_signal.SIGINT, self.handler)
+            self.deliver()
+
+
+def _disown() -> None:
+    for link in list(_open):
+        link._lock, link.channel._lock = threading.Lock(), threading.Lock()
+        link.close(FailedPrecondition(f"the connection to {link.name} belongs to the process that forked this one"))
+
+
+os.register_at_fork(after_in_child=_disown)

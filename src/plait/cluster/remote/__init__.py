@@ -1,0 +1,1 @@
+"""A worker's device, as its client sees it."""

@@ -1,0 +1,127 @@
+"""A device of a worker. Its payloads are handles to values that stay there."""
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
+from weakref import WeakValueDictionary
+
+import numpy as np
+
+from plait.base import dtypes
+from plait.base.cache import Cache
+from plait.base.names import DeviceName
+from plait.cluster.net import messages as m
+from plait.cluster.remote import shared, together
+from plait.cluster.remote.program import Program, RemoteFunction
+from plait.cluster.remote.stream import Handle, Stream
+from plait.core.graph import Graph, Node, attr_key
+from plait.core.handler import Attrs, Device, Executable, Values
+from plait.core.op import Op
+from plait.core.spec import Spec
+from plait.core.value import Value
+
+
+class RemoteDevice(Device):
+    priority = 2
+
+    def __init__(self, name: DeviceName, stream: Stream) -> None:
+        super().__init__(name)
+        self.stream = stream
+        """Replaced when the worker is, and with it goes every value."""
+        self.groups: Cache[tuple[Stream, ...], list[Handle]] = Cache(16)
+        self.cells: WeakValueDictionary[str, shared.SharedCell] = WeakValueDictionary()
+        self._single_ops: Cache[Hashable, Graph] = Cache(1024)
+        self._specs: Cache[Hashable, Spec] = Cache(1024)
+
+    def from_numpy(self, array: np.ndarray) -> Value:
+        key = array.shape, array.dtype
+        spec = self._specs.get(key) or self._specs.put(key, Spec(array.shape, dtypes.from_numpy(array.dtype), self))
+        return Value(spec, self, self.stream.put(array))
+
+    def to_numpy(self, value: Value) -> np.ndarray:
+        return self.stream.fetch(value.payload)
+
+    def adopt(self, value: Value) -> Value:
+        """Within a cluster, this worker takes the value from the other, and only once."""
+        source, target, handle = value.handler, self.stream, value.payload
+        if not isinstance(source, RemoteDevice) or source.stream.keeper is not target.keeper:
+            return super().adopt(value)
+        if handle.copies is None:
+            handle.copies = {}
+        if (copy := handle.copies.get(target)) is None:
+            ticket, copy = source.stream.new_handle(), target.new_handle()
+            source.stream.queue(m.Offer(ticket.id, *source.stream.ids_of((handle,))))
+            source.stream.flush()
+            target.queue(m.Receive(copy.id, source.stream.peer, ticket.id, target.origin()), is_risky=True)
+            target.hold_for_transfer(ticket)
+            target.flush()
+            handle.copies[target] = copy
+        return Value(value.spec.on(self), self, copy)
+
+    def execute(self, op: Op, inputs: Sequence[Value], attrs: Attrs) -> Values:
+        return self.call(self._graph_of(op, inputs, attrs), inputs)
+
+    def _graph_of(self, op: Op, inputs: Sequence[Value], attrs: Attrs) -> Graph:
+        given = [value.spec for value in inputs]
+        key = op, *given, attr_key(tuple(attrs.items()))
+        if graph := self._single_ops.get(key):
+            return graph
+        specs = op.unpacked(op.infer(*given, **attrs))
+        sources, results = (tuple(Value(spec.on(self), self) for spec in side) for side in (given, specs))
+        return self._single_ops.put(key, Graph(sources, (Node(op, sources, attrs, results),), results, op.name))
+
+    def program(self, graph: Graph) -> Program:
+        return graph.derived.get(self) or graph.derived.setdefault(self, Program(self, graph, {}, False))
+
+    def call(self, graph: Graph, inputs: Sequence[Value]) -> Values:
+        return self.program(graph)(inputs)
+
+    def prepare(self, graph: Graph) -> Callable[..., Any]:
+        return self.program(graph).on_payloads
+
+    def compile(self, graph: Graph, reusable: Mapping[int, int]) -> Executable:
+        return RemoteFunction(self, graph, reusable)
+
+    def overwrite(self, op: Op, inputs: Sequence[Value], attrs: Attrs) -> bool:
+        if op.overwrite is None:
+            return False
+        graph = self._graph_of(op, inputs, attrs)
+        program = graph.derived.get((self, Op)) or graph.derived.setdefault(
+            (self, Op), Program(self, graph, {0: 0}, False)
+        )
+        (inputs[0].payload,) = program.overwriting(inputs, [True])
+        return True
+
+    def call_together(
+        self, members: Sequence[Device], graphs: Sequence[Graph], inputs: Sequence[Sequence[Value]]
+    ) -> list[Values] | None:
+        peers = [
+            each for each in members if isinstance(each, RemoteDevice) and each.stream.keeper is self.stream.keeper
+        ]
+        if len(set(peers)) != len(members):
+            return None
+        return together.call([each.program(graph) for each, graph in zip(peers, graphs, strict=True)], inputs)
+
+    def share(self, name: str, variable: Any) -> None:
+        variable._cell = shared.create(self, m.require_name(name, "a shared name"), variable._cell.stored())
+
+    def shared(self, name: str) -> Any:
+        return shared.lookup(self, m.require_name(name, "a shared name"))
+
+    def unshare(self, name: str) -> None:
+        """Delete a shared variable, for every client."""
+        self.stream.ask(m.Unshare(0, m.require_name(name, "a shared name")))
+
+    def usage(self) -> m.Usage:
+        """What the worker holds for all its clients, once it has come to this point."""
+        self.stream.ask(m.Ping(0))
+        return m.Usage(*self.stream.ask_aside(m.Status(0)).info)
+
+    def settle(self, values: Sequence[Value] = ()) -> None:
+        self.stream.settle([value.payload for value in values])
+
+    def wait(self) -> None:
+        self.stream.wait()
+
+    @property
+    def pending_transfers(self) -> int:  # type: ignore[override]
+        return len(self.stream.transfers)

@@ -1,0 +1,113 @@
+"""A graph that is sent once to a remote device, and then called by its id."""
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from plait.base.cache import Cache
+from plait.base.errors import ResourceExhausted
+from plait.base.ownership import ALONE, references
+from plait.cluster.net import frames
+from plait.cluster.net.messages import Call, Define
+from plait.cluster.remote.stream import BATCH, Handle, Stream
+from plait.core.graph import Graph, substitute_attr
+from plait.core.handler import Executable, Values
+from plait.core.scope import current
+from plait.core.spec import Spec
+from plait.core.value import Value
+from plait.devices.cpu.device import LARGE_WORK
+from plait.formats import graph_encoding
+
+if TYPE_CHECKING:
+    from plait.cluster.remote.device import RemoteDevice
+
+MAX_OPERANDS = 50_000
+
+
+class Program:
+    def __init__(self, device: "RemoteDevice", graph: Graph, reusable: Mapping[int, int], is_function: bool) -> None:
+        operands = graph.inputs + graph.outputs
+        if len(operands) > MAX_OPERANDS:
+            raise ResourceExhausted(
+                f"a remote call may have {MAX_OPERANDS:,} inputs and outputs, not {len(operands):,}"
+            )
+        self.device, self.graph, self.reusable, self.is_function = device, graph, reusable, is_function
+        self._encoded, self._handle = graph_encoding.encode(graph), Handle()
+        self._handle.stream = None  # type: ignore[assignment]
+        self._specs: Cache[tuple[Spec, ...], tuple[Spec, ...]] = Cache(256)
+        names = _op_names(graph)
+        self.can_loop, self.has_collective = not names.isdisjoint(("while_loop", "scan")), "collective" in names
+        values = [*operands, *[value for node in graph.nodes for value in node.outputs]]
+        self.is_small = (
+            not (is_function or self.can_loop or graph.has_effect or len(operands) > BATCH)
+            and all(value.spec.is_static and value.spec.size < LARGE_WORK for value in values)
+            and all(node.op.element or node.op.loops for node in graph.nodes)
+        )
+        """If so, it cannot fail by itself, and is not worth a message of its own."""
+
+    def id_on(self, stream: Stream) -> int:
+        handle = self._handle
+        if handle.stream is not stream:
+            handle, code = stream.new_handle(), frames.as_array(self._encoded)
+            stream.queue(Define(handle.id, code, self.is_function, list(self.reusable.items())), is_risky=True)
+            self._handle = handle
+        return handle.id
+
+    def start(self, inputs: Sequence[Handle], outputs: Sequence[Handle]) -> None:
+        stream = self.device.stream
+        call = Call(self.id_on(stream), stream.ids_of(inputs), [handle.id for handle in outputs])
+        if self.is_small and not current().cancellations:
+            return stream.submit(call)
+        call.origin = stream.origin(self.can_loop)
+        stream.queue(call, is_risky=True)
+        try:
+            stream.flush()
+        except BaseException as error:
+            if self.reusable:  # some variables may be overwritten, so all must take their new values
+                vars(error)["_results"] = tuple(outputs)
+            raise
+
+    def on_payloads(self, *inputs: Handle) -> Any:
+        new = self.device.stream.new_handle
+        outputs = (new(),) if len(self.graph.outputs) == 1 else tuple([new() for _ in self.graph.outputs])
+        self.start(inputs, outputs)
+        return outputs[0] if len(outputs) == 1 else outputs
+
+    def __call__(self, inputs: Sequence[Value]) -> Values:
+        specs, new = self.result_specs(inputs), self.device.stream.new_handle
+        outputs = [new() for _ in specs]
+        self.start([value.payload for value in inputs], outputs)
+        return tuple([Value(spec, self.device, handle) for spec, handle in zip(specs, outputs, strict=True)])
+
+    def result_specs(self, inputs: Sequence[Value]) -> tuple[Spec, ...]:
+        given = () if self.graph.is_static else tuple([value.spec for value in inputs])
+        if (found := self._specs.get(given)) is not None:
+            return found
+        self.graph.require_sizes(sizes := self.graph.bind(given))
+        specs = tuple(value.spec.on(self.device) for value in self.graph.outputs)
+        return self._specs.put(given, substitute_attr(specs, sizes))
+
+    def overwriting(self, inputs: Sequence[Value], free: Sequence[bool]) -> tuple[Handle, ...]:
+        """An input that is free, and whose handle no other value shares, is also the output that replaces it."""
+        kept = {}
+        for (out, source), is_free in zip(self.reusable.items(), free, strict=True):
+            handle = inputs[source].payload
+            if is_free and references(handle) == ALONE + 1:
+                kept[out], handle.copies = handle, None
+        new = self.device.stream.new_handle
+        outputs = tuple([kept.get(out) or new() for out in range(len(self.graph.outputs))])
+        self.start([value.payload for value in inputs], outputs)
+        return outputs
+
+
+class RemoteFunction(Executable):
+    def __init__(self, device: "RemoteDevice", graph: Graph, reusable: Mapping[int, int]) -> None:
+        super().__init__(device, graph, reusable)
+        self._program = Program(device, graph, reusable, is_function=True)
+
+    def run(self, *arguments: Any) -> tuple[Any, ...]:
+        count = len(self.graph.inputs)
+        return self._program.overwriting(arguments[:count], arguments[count:])
+
+
+def _op_names(graph: Graph) -> set[str]:
+    return {node.op.name for node in graph.nodes}.union(*[_op_names(g) for n in graph.nodes for g in n.subgraphs])
