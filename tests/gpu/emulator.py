@@ -15,12 +15,17 @@ from types import SimpleNamespace
 import ml_dtypes
 import numpy as np
 
+from plait.base import expr
+from plait.base.dims import Var
+from plait.base.dtypes import bfloat16, float32
 from plait.compiler.cpu.target import host
 from plait.compiler.gpu.pipeline import Compiled
 from plait.compiler.llvm import jit
-from plait.compiler.llvm.builder import Module
+from plait.compiler.llvm.builder import Function, Module, vector
+from plait.compiler.llvm.expressions import Emitter, Lanes
 from plait.devices.gpu import driver, library
 from plait.devices.gpu.device import Gpu
+from plait.primitives.approximations import halves
 
 MEMORY_BYTES = 1 << 30
 _CONTEXT, _STACK, _THREADS = 2048, 1 << 16, 1024
@@ -93,9 +98,27 @@ class _Module:
             f = starters.function(f"start_{name}", ["ptr %values"])
             values = [f"ptr {f.load('ptr', f.at('%values', n, 'ptr'))}" for n in range(count)]
             f.do(f"call void @{name}({', '.join(values)})")
-        for old, new in {**_INTRINSICS, "ptx_kernel": "", "addrspace(3)": "", " nounwind": ' "stackrealign"'}.items():
+        for lanes in (1, 2, 4, 8):  # this processor may lack bfloat16, or flush its subnormals
+            wide, bits, x = vector("float", lanes), vector("i16", lanes), Var("lane", lanes)
+            f, given = starters.function(f"narrow{lanes}", [f"{wide} %x"], bits), expr.index(x.dim).convert(float32)
+            e = Emitter(f, {}, {given: "%x", given.args[0]: "unused"})
+            e.lanes = Lanes(x, lanes)
+            f.leave(f"{bits} {e.value(halves.narrow(given, bfloat16))}")
+            ir = re.sub(rf"fptrunc {wide} (\S+) to .*bfloat.*", rf"call {bits} @narrow{lanes}({wide} \1)", ir)
+        for old, new in {
+            **_INTRINSICS,
+            "bfloat": "i16",
+            "ptx_kernel": "",
+            "addrspace(3)": "",
+            " nounwind": ' "stackrealign"',
+        }.items():
             ir = ir.replace(old, new)
-        ir += "\n".join(function.text() for function in starters.functions)
+        ir += "\n".join(
+            [
+                *[text for text in starters.declarations.values() if text not in ir],
+                *map(Function.text, starters.functions),
+            ]
+        )
         code = jit.translate(ir, host().triple, host().cpu, host().features)
         self.library = jit.Library(code, [f"start_{name}" for name in self.kernels], _scheduler()[1])
 

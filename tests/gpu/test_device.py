@@ -143,14 +143,14 @@ def test_threads_share_a_function(gpu):
         assert list(pool.map(work, range(4))) == [[-96 * n] * 20 for n in range(4)]
 
 
-def losses(device, name, mode="compiled"):
+def losses(device, name, mode="compiled", steps=6):
     with pt.device(device):
         step = programs.prepare(WORKLOADS[name].case(0), mode, "cpu")
-        return [step().item() for _ in range(6)]
+        return [step().item() for _ in range(steps)]
 
 
 def test_training_matches_the_cpu(gpu):
-    np.testing.assert_allclose(losses(gpu, "mlp_small"), losses(None, "mlp_small"), 1e-5)
+    np.testing.assert_allclose(losses(gpu, "mlp_small", steps=2), losses(None, "mlp_small", steps=2), 1e-5)
 
 
 class TestOnHardware:

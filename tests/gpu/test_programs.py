@@ -33,8 +33,17 @@ def test_compiled(gpu, name):
     assert_agree(on(gpu, pt.function(function), arguments()), on(None, function, arguments()), tolerance)
 
 
-@pytest.mark.parametrize("seed", range(6))
-def test_random_programs(gpu, seed):
+@pytest.fixture
+def tiny_gpu(monkeypatch):
+    """Small tensors then take the ways of large ones: vectors, split sums, runs, tiles and cuBLAS."""
+    limits = {"kernels._BUSY": 16, "kernels._HELD": 8, "products._LEAST_WORK": 1, "products._LEAST_SIDE": 2}
+    limits |= {"schedule._ENOUGH_ROWS": 64, "schedule._RUN": 2, "schedule._TILE": 8, "updates._RUN": 4}
+    for name, limit in limits.items():
+        monkeypatch.setattr(f"plait.compiler.gpu.{name}", limit)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_random_programs(gpu, tiny_gpu, seed):
     random_programs.check(seed, gpu, modes=["compiled"])
 
 
@@ -46,7 +55,7 @@ def check_every_op(device, dtype, size):
         assert_agree(actual[name], expected[name], name=name)
 
 
-@pytest.mark.parametrize("dtype", [pt.float32, pt.int16], ids=str)
+@pytest.mark.parametrize("dtype", [pt.bfloat16, pt.int16], ids=str)
 def test_elementwise_ops(gpu, dtype):
     check_every_op(gpu, dtype, 1001)
 
@@ -70,6 +79,10 @@ class TestOnHardware:
     @pytest.mark.parametrize("seed", range(100, 260))
     def test_random_programs(self, real_gpu, seed):
         random_programs.check(seed, real_gpu, modes=["compiled", "eager"][: 1 + (seed % 4 == 0)])
+
+    @pytest.mark.parametrize("seed", range(300, 460))
+    def test_random_programs_as_if_large(self, real_gpu, tiny_gpu, seed):
+        random_programs.check(seed, real_gpu, modes=["compiled"])
 
     @pytest.mark.parametrize("length", [4096, 1001])
     def test_fourier_transforms(self, real_gpu, length):

@@ -68,7 +68,7 @@ def test_a_kernel_of_very_many_operands(assemble):
 
 
 def test_the_oldest_target(assemble):
-    assemble(lowered(pt.nn.softmax, normal(9, 999), target="sm_75").code, "sm_75")
+    assemble(lowered(pt.nn.softmax, normal(9, 999, dtype=pt.bfloat16), target="sm_75").code, "sm_75")
 
 
 @pytest.mark.parametrize("function", [pt.nn.softmax, pt.nn.layer_norm])

@@ -14,10 +14,15 @@ from plait.compiler.program import Buffer
 from plait.primitives.casts import cast_expr
 
 _VECTOR_BYTES = 16
+_CONVERSIONS = {
+    (dtypes.float16, dtypes.float32): "half",
+    (dtypes.float32, dtypes.float16): "half",
+    (dtypes.float32, dtypes.bfloat16): "bfloat",
+}
 
 
 def expand(root: Expr) -> Expr:
-    """Like `expr.expand`, but the hardware converts float16. It drops the sign of a NaN, so that is put back."""
+    """Like `expr.expand`, with the hardware's 16-bit conversions. They drop a NaN's sign, so that is put back."""
 
     def sign(x: Expr, wanted: DType) -> Expr:
         bit = x.bitcast(dtypes.sized("uint", x.dtype.itemsize)) >> x.dtype.bits - 1
@@ -27,7 +32,7 @@ def expand(root: Expr) -> Expr:
         if node.op != "call":
             return node
         (x, *_), bits = node.args, dtypes.sized("uint", node.dtype.itemsize)
-        if {x.dtype, node.dtype} == {dtypes.float16, dtypes.float32} and cast_expr(x, node.dtype) is node:
+        if (x.dtype, node.dtype) in _CONVERSIONS and cast_expr(x, node.dtype) is node:
             return (x.convert(node.dtype).bitcast(bits) | sign(x, bits)).bitcast(node.dtype)
         return node.attr(*node.args)
 
@@ -69,12 +74,12 @@ class DeviceEmitter(Emitter):
         return super()._emit(node, lanes)
 
     def convert(self, value: str, source: DType, target: DType, lanes: int) -> str:
-        f, (bits, half, wide) = self.f, [vector(scalar, lanes) for scalar in ("i16", "half", "float")]
-        if (source, target) == (dtypes.float16, dtypes.float32):
+        if (source, target) not in _CONVERSIONS:
+            return super().convert(value, source, target, lanes)
+        f, (bits, half, wide) = self.f, [vector(each, lanes) for each in ("i16", _CONVERSIONS[source, target], "float")]
+        if source.is_half:
             return f.op(f"fpext {half} {f.op(f'bitcast {bits} {value} to {half}')} to {wide}")
-        if (source, target) == (dtypes.float32, dtypes.float16):
-            return f.op(f"bitcast {half} {f.op(f'fptrunc {wide} {value} to {half}')} to {bits}")
-        return super().convert(value, source, target, lanes)
+        return f.op(f"bitcast {half} {f.op(f'fptrunc {wide} {value} to {half}')} to {bits}")
 
     def split(self, value: str, scalar: str, lanes: int) -> list[str]:
         if lanes == 1:

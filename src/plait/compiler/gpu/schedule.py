@@ -143,7 +143,7 @@ def _in_tiles(stage: Stage) -> Stage:
     squares, insides, bindings = [], [], {}
     for var in (read, written):
         length = count([var])
-        side, unit = min(_TILE, length), math.gcd(length, 8)
+        side, unit = min(_TILE * max(1, 4 // stage.out.dtype.itemsize), length), math.gcd(length, 8)
         square, inside = Var(f"{var} square", -(-length // side)), Var(f"{var} inside", side)
         bindings[var] = dims.least(square.dim * (side // unit), (length - side) // unit) * unit + inside.dim
         squares.append(square)

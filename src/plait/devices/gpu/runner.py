@@ -15,6 +15,7 @@ from plait.compiler.gpu.pipeline import Compiled, is_launch
 from plait.compiler.gpu.products import Product
 from plait.compiler.gpu.schedule import Verdict
 from plait.compiler.program import PASSED, Branch, Buffer, LibraryCall, Loop, Step, all_steps
+from plait.core import scope
 from plait.devices.gpu import library
 from plait.devices.gpu.card import Card
 from plait.devices.gpu.launches import KernelLaunch, Launch, ProductLaunch, Signal
@@ -196,6 +197,7 @@ def _in_turn(actions: list[Action], bases: list[int], trips: Trips) -> None:
 def _repeat(body: Action, counter: Symbol, goes_on: Callable[..., Any], bases: list[int], trips: Trips) -> None:
     trips[counter] = 0
     while goes_on(bases, trips):
+        scope.require_uncancelled()
         body(bases, trips)
         trips[counter] += 1
 
