@@ -151,3 +151,8 @@ def test_the_cache_is_bounded_and_keeps_what_was_used_last(cache, monkeypatch):
     disk_cache.cached("1499", lambda: b"unused")
     disk_cache.prune(cache, 132)
     assert len(list(cache.iterdir())) == 1 and disk_cache.cached("1499", lambda: b"unused") == bytes(100)
+
+
+def test_tensors_that_users_make_start_on_a_cache_line():
+    arrays = [np.ones(size, np.float32) for size in (300, 1001, 100_003)]
+    assert [make(array).numpy().ctypes.data % 64 for array in arrays for make in (pt.asarray, pt.Variable)] == [0] * 6

@@ -21,7 +21,7 @@ from plait.compiler.program import PASSED, Branch, Buffer, LibraryCall, Loop, Pr
 POLL = -1
 """What a loop passes to the host function now and then, so that Python can handle signals."""
 
-_STACK_BYTES = 1 << 16
+_STACK_BYTES = 1 << 13
 _POLL_CYCLES = 50_000_000
 
 

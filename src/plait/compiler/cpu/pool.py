@@ -23,6 +23,7 @@ from plait.compiler.llvm.builder import Function, Int, Module
 _THREADS, _STOPPED, _BUSY, _LEFT, _SLOTS, _SLOT_WORDS = 0, 1, 16, 32, 48, 32
 _RANGE, _KERNEL, _FRAME, _ASLEEP, _LOCK = 0, 1, 2, 16, 17
 
+_SPINS_BEFORE_THEFT = 512  # a stolen chunk must fetch its data from another core, so give its owner a moment
 _SPINS_BEFORE_YIELD = 4096
 _SPINS_BEFORE_SLEEP = 16_384
 
@@ -132,11 +133,12 @@ def _relax(f: Function, spins: Int) -> None:
 
 
 def _write_work(module: Module) -> None:
-    f = module.function("work", ["ptr %pool", "i64 %thread"], flags="internal")
+    """Run this thread's chunks, and then the others' if it `steals`."""
+    f = module.function("work", ["ptr %pool", "i64 %thread", "i1 %steals"], flags="internal")
     threads = f.load("i64", _word(f, _THREADS))
-    with f.loop(0, threads) as distance:
+    with f.loop(0, f.select("%steals", threads, 1)) as distance:
         slot = _word(f, _RANGE, f.op(f"urem i64 {f.add('%thread', distance)}, {threads}"))
-        is_own = f.compare("eq", distance, 0)
+        is_own, done = f.compare("eq", distance, 0), f.variable("i64", 0)
         with f.repeat() as go_on_if:
             word = _read(f, slot)
             front, back = _bounds(f, word)
@@ -146,7 +148,14 @@ def _write_work(module: Module) -> None:
             with f.when(f.op(f"extractvalue {{i64, i1}} {attempt}, 1")):
                 kernel, frame = (f.load("ptr", f.at(slot, word, "i64")) for word in (_KERNEL, _FRAME))
                 f.do(f"call void {kernel}(ptr {frame}, i64 {f.select(is_own, front, f.sub(back, 1))}, i64 %thread)")
-                f.op(f"atomicrmw sub ptr {_word(f, _LEFT)}, i64 1 seq_cst")
+                done.set(f.add(done.get(), 1))
+        with f.when(f.compare("ne", done.get(), 0)):
+            f.op(f"atomicrmw sub ptr {_word(f, _LEFT)}, i64 {done.get()} seq_cst")
+
+
+def _steal_in_time(f: Function, thread: Int, spins: Int) -> None:
+    with f.when(f.compare("eq", spins, _SPINS_BEFORE_THEFT)):
+        f.call("void", "work", ("ptr", "%pool"), ("i64", thread), ("i1", 1))
 
 
 def _write_parallel(module: Module) -> None:
@@ -160,6 +169,7 @@ def _write_parallel(module: Module) -> None:
             f.do(f"call void %kernel(ptr %frame, i64 {chunk}, i64 0)")
         f.leave()
     f.store("i64", "%chunks", _word(f, _LEFT))
+    has_woken = f.variable("i1", 0)
     with f.loop(0, threads) as countdown:
         thread = f.sub(f.sub(threads, 1), countdown)
         front, back = (f.div(f.mul(n, "%chunks"), threads) for n in (thread, f.add(thread, 1)))
@@ -169,10 +179,12 @@ def _write_parallel(module: Module) -> None:
         asleep = _word(f, _ASLEEP, thread)
         with f.when(f.compare("ne", _read(f, asleep), 0)), f.when(f.compare("ne", _swap(f, asleep, 0), 0)):
             f.call("void", "PyThread_release_lock", ("ptr", f.load("ptr", _word(f, _LOCK, thread))))
-    f.call("void", "work", ("ptr", "%pool"), ("i64", 0))
+            has_woken.set(1)
+    f.call("void", "work", ("ptr", "%pool"), ("i64", 0), ("i1", has_woken.get()))
     spins = f.variable("i64", 0)
     with f.repeat() as go_on_if:
         go_on_if(f.compare("ne", _read(f, _word(f, _LEFT)), 0))
+        _steal_in_time(f, 0, spins.get())
         _relax(f, spins.get())
         spins.set(f.add(spins.get(), 1))
     f.do(f"store atomic i64 0, ptr {_word(f, _BUSY)} release, align 8")
@@ -190,8 +202,9 @@ def _write_serve(module: Module) -> None:
     with f.repeat() as go_on_if:
         go_on_if(f.compare("eq", _read(f, _word(f, _STOPPED)), 0))
         with f.when(_has_work(f, "%thread")):
-            f.call("void", "work", ("ptr", "%pool"), ("i64", "%thread"))
+            f.call("void", "work", ("ptr", "%pool"), ("i64", "%thread"), ("i1", 0))
             spins.set(0)
+        _steal_in_time(f, "%thread", spins.get())
         _relax(f, spins.get())
         spins.set(f.add(spins.get(), 1))
         with f.when(f.compare("sgt", spins.get(), _SPINS_BEFORE_SLEEP)):

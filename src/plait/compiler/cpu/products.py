@@ -51,7 +51,8 @@ class Sizes:
         cache, height = self.target.l2_bytes, self.height
         is_large = self.b_bytes > cache // 2
         is_direct = dims.stride(parts.b.position, parts.n) == 1 and self.m < 8 * height
-        if self.b_bytes > cache // 4:  # packing it beforehand is a pass through memory that only many rows repay
+        is_far = is_large or (self.b_bytes > cache // 4 and self.fewest_rows != self.m)
+        if is_far:  # packing it beforehand is a pass through memory that only many rows repay
             is_reused = self.batch * self.fewest_rows >= 128 * height
         else:  # fusion may leave tiles of very few rows, and each would copy the panels again
             is_reused = self.batch * self.m >= 32 * height or (
@@ -63,6 +64,6 @@ class Sizes:
         elif is_direct and (not is_large or self.m <= 2 * height):
             panels, most = Panels.DIRECT, _ROWS_IN_STEP if is_large else most
         else:
-            panels = Panels.STREAMED if self.b_bytes > cache // 4 else Panels.COPIED
+            panels = Panels.STREAMED if is_far else Panels.COPIED
         passes = max(1, -(-self.k // most))
         return panels, max(1, -(-self.k // passes)) if isinstance(parts.k.extent, int) else most

@@ -11,6 +11,7 @@ from plait.compiler.program import Buffer, Step
 
 _MAX_CHUNKS = 64
 _CHUNKS_FOR_A_THREAD = 8  # enough for stealing to even out a thread that is slow or late
+_ROWS_TO_HIDE_LATENCY = 8  # with fewer, each nest waits for the last sum or division of the one before
 _BYTES_PER_CYCLE = 16
 _CYCLES_FOR_A_PARTIAL_BYTE = 16  # the work that a chunk must do for its partial results to cost a few percent
 
@@ -107,5 +108,7 @@ def _rows_in_cache(nests: tuple[Nest, ...], rows: Dim, target: Target) -> int:
         ]
         return sum(estimate(buffer.nbytes) for buffer in cut)
 
-    room = target.l2_bytes if any(isinstance(nest, Product) for nest in nests) else target.l1_bytes
-    return room // 2 // max(1, max(map(tiled_bytes, nests)) // likely)
+    row_bytes = max(1, max(map(tiled_bytes, nests)) // likely)
+    if any(isinstance(nest, Product) for nest in nests):
+        return target.l2_bytes // 2 // row_bytes
+    return max(target.l1_bytes // 2 // row_bytes, min(_ROWS_TO_HIDE_LATENCY, target.l2_bytes // 4 // row_bytes))

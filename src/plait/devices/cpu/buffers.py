@@ -15,6 +15,10 @@ LASTING_POOLED_BYTES = 1 << 8  # what users make is read many times, so aligning
 _SLACK_BYTES = 1 << 26
 _MAX_SPARE_BYTES = 1 << 31
 
+SMALL_ARENA_BYTES = 1 << 18
+small_arenas: list[np.ndarray] = []
+"""Idle arenas of that size, which a call takes and gives back. It is much quicker than `allocate`."""
+
 
 class _Memory(np.ndarray):
     """NumPy makes a view's base the array's own base only if that is a plain array, and this one is not."""

@@ -79,7 +79,7 @@ class Native(Executable):
             allocate=buffers.allocate, empty=np.empty, is_own=buffers.is_own, Block=buffers.Block, references=references
         )
         source.names |= {"launch": compiled.launch, "library": compiled.library, "general": partial(Native.run, self)}
-        source.names["starmap"] = starmap
+        source.names |= {"starmap": starmap, "small_arenas": buffers.small_arenas}
         source.names["host"] = partial(_serve, compiled.emitted.host_steps, program.symbols)
         arrays = [f"a{n}" for n in range(len(graph.inputs))]
         parameters = list(arrays)
@@ -91,7 +91,12 @@ class Native(Executable):
             source.names["layout"] = partial(_layout, Cache(256), graph, program.symbols, wanted)
             source.add(f"sizes, wanted = layout({', '.join(f'{a}.shape' for a in arrays)})")
         results = [f"r{n}" for n in range(len(wanted))]
+        is_borrowed = isinstance(arena_bytes, int) and 0 < arena_bytes <= buffers.SMALL_ARENA_BYTES
         for n, spec in enumerate(wanted):
+            if is_borrowed and n == len(self.computed):
+                source.add("try:", f"    r{n} = small_arenas.pop()", "except IndexError:")
+                source.add(f"r{n} = allocate({buffers.SMALL_ARENA_BYTES}, 'u1', {buffers.SMALL_ARENA_BYTES})", indent=1)
+                continue
             if not spec.is_static:
                 new = f"allocate(*wanted[{n}])"
             elif (nbytes := spec.size * spec.dtype.itemsize) < buffers.POOLED_BYTES:
@@ -114,7 +119,8 @@ class Native(Executable):
             *["sizes"] * bool(program.symbols),
             *results[len(self.computed) :],
         ]
-        call = f"if launch(host, {', '.join(passed)}): return {returned}"
+        give_back = f"small_arenas[:0] = {results[-1]},; " * is_borrowed  # no call, at which a signal could be handled
+        call = f"if launch(host, {', '.join(passed)}): {give_back}return {returned}"
         if any(buffer.overwrites for buffer in program.outputs):
             # Python handles a signal only once the call is over, and by then the inputs may have been overwritten.
             source.add(f"{results[-1]}[0] = 0", "try:", f"    {call}", "except BaseException as error:")
