@@ -119,7 +119,8 @@ class Native(Executable):
             *["sizes"] * bool(program.symbols),
             *results[len(self.computed) :],
         ]
-        give_back = f"small_arenas[:0] = {results[-1]},; " * is_borrowed  # no call, at which a signal could be handled
+        # Not a call, at which a signal could be handled.
+        give_back = f"small_arenas[:0] = {results[-1]},; " if is_borrowed else ""
         call = f"if launch(host, {', '.join(passed)}): {give_back}return {returned}"
         if any(buffer.overwrites for buffer in program.outputs):
             # Python handles a signal only once the call is over, and by then the inputs may have been overwritten.
