@@ -205,6 +205,7 @@ from plait.plugins.device import Device as Device
 from plait.plugins.device import register_device as register_device
 from plait.plugins.ops import Op as Op
 from plait.plugins.ops import register_op as register_op
+from plait.plugins.rewriting import rewrite as rewrite
 from plait.transforms.autodiff import grad as grad
 from plait.transforms.autodiff import value_and_grad as value_and_grad
 from plait.transforms.autodiff import vjp as vjp

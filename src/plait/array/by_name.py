@@ -11,7 +11,6 @@ from typing import Any
 
 import numpy as np
 
-import plait
 from plait.array import tree
 from plait.array.composite import PUBLIC_OPS, Composite
 from plait.array.convert import Operand, as_tensor
@@ -77,9 +76,8 @@ class BoundOp:
             args, kwargs = signature.arguments(inputs, dict(self.attrs))
             return _as_results(op(*args, **kwargs))
         except InvalidArgument as error:
-            given = {
-                name: x for name, x in self.attrs.items() if x is not getattr(self.op.attrs.get(name), "default", 0)
-            }
+            defaults = {name: attr.default for name, attr in self.op.attrs.items()}
+            given = {name: x for name, x in self.attrs.items() if x is not defaults.get(name)}
             shown = [x._value.spec if isinstance(x, Tensor) else type(x).__name__ for x in inputs]
             call = dispatch.describe_call(self.op.name, [*shown, *[f"{k}={x!r:.100}" for k, x in given.items()]])
             raise error.at(call) from None
@@ -121,14 +119,10 @@ def get_op(name: str) -> OpInfo:
 @functools.cache
 def _public_ops() -> dict[str, Callable[..., Any]]:
     """Only the array functions are imported: the top level has the names of all the optional packages too."""
-    found: dict[str, Any] = {}
-    for space in map(importlib.import_module, _SPACES):
-        for name in getattr(space, "__all__", None) or [name for name in vars(space) if not name.startswith("_")]:
-            if name not in _NOT_OPS and (space is not plait or plait._HOMES[name].startswith(_HOMES)):
-                is_ours = space is plait or not space.__name__.startswith("plait.array") or name not in plait.__all__
-                if is_ours and _is_op(public := getattr(space, name)) and public.__module__ != "plait.array.convert":
-                    found.setdefault(name, public)
-    return found
+    top, *others = map(importlib.import_module, _SPACES)
+    names = [(top, name) for name, home in top._HOMES.items() if home.startswith(_HOMES) and name not in _NOT_OPS]
+    names += [(space, name) for space in others for name in space.__all__]
+    return {name: public for space, name in names[::-1] if _is_op(public := getattr(space, name))}
 
 
 def _is_op(public: Any) -> bool:

@@ -76,7 +76,8 @@ class Signature:
             raise InvalidArgument(f"it takes ({', '.join(self.inputs)}) but got {count} inputs")
 
     def arguments(self, inputs: Sequence[Any], attrs: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
-        rest, args, kwargs = list(inputs), [], dict(attrs)
+        args: list[Any] = []
+        rest, kwargs = list(inputs), dict(attrs)
         for p in self.parameters:
             role = self.roles[p.name]
             if role == "*{}":

@@ -124,7 +124,7 @@ class Variable(Tensor):
                 value, cell.value = cell.stored(), None
                 try:
                     is_alone = references(value) == ALONE
-                    value = self.device.receive(indexing.apply_update(value, update, is_alone))
+                    value = cell.placed(indexing.apply_update(value, update, is_alone))
                 finally:
                     cell.value = value
         except Error as error:

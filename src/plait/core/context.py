@@ -242,7 +242,7 @@ class Context:
             device.clear_error()
 
     def cache_stats(self) -> dict[str, Any]:
-        """Compiled `kernels` and their `bytes`, trace `hits` and `misses`, `traces` by function, `pending_transfers`."""
+        """The `kernels` and their `bytes`, trace `hits` and `misses`, `traces` by function, `pending_transfers`."""
         holders: set[Any] = {self.executor, scope.current().executor or self.executor, *self._in_use()}
         pending = sum(holder.pending_transfers for holder in holders)
         return {name: read() for name, read in STATISTICS.items()} | {"pending_transfers": pending}

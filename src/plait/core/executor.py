@@ -72,6 +72,7 @@ class Executor(Handler):
         self._queue: deque[_Job] = deque()
         self._failure: _Failed | None = None
         self._seen: BaseException | None = None
+        self._interrupt = Cancellation()
         self._reset()
         _executors.add(self)
 
@@ -110,15 +111,24 @@ class Executor(Handler):
 
     def close(self, raises: bool = True, drops: bool = False) -> None:
         """Wait for the queued ops, end the thread, and raise an error that nobody has seen."""
-        if drops and self._queue:
-            self._failure = self._failure or _Failed(Cancelled("the executor was interrupted"), self)
+        if drops:
+            self._drop_queued()
         with self._changed:
             thread, self._is_ending = self._thread, True
             self._changed.notify_all()
-        if thread and not drops:
-            thread.join()
+        try:
+            if thread:
+                thread.join(1 if drops else None)  # a user's own code may be what was stuck
+        except KeyboardInterrupt:
+            self._drop_queued()
+            raise
         if raises and self._failure and self._seen is not self._failure.error:
             self._failure.settled(None)
+
+    def _drop_queued(self) -> None:
+        """Ctrl-C stops the work that it would have stopped, or kept from being issued, with no executor."""
+        interrupt, self._interrupt = self._interrupt, Cancellation()
+        interrupt.cancel()
 
     def before(self, device: Device) -> Handler:
         return _Queueing(self, device)
@@ -132,17 +142,18 @@ class Executor(Handler):
         fallbacks: Sequence[Value] = (),
     ) -> Values:
         """Queue `run(inputs)`, which gives values of these specs. It runs in the present scope, with no executor."""
-        active = scope.current()
-        outputs = tuple([Value(spec, self, () if fallbacks else active.cancellations) for spec in specs])
-        with scope.changed(executor=None, frame=None), scope.blaming(scope.blamed() or user_line()):
+        cancellations, line = (*scope.current().cancellations, self._interrupt), scope.blamed() or user_line()
+        outputs = tuple([Value(spec, self, () if fallbacks else cancellations) for spec in specs])
+        stoppers = () if kind == "commit" else cancellations
+        with scope.changed(executor=None, frame=None, cancellations=stoppers), scope.blaming(line):
             inside = contextvars.copy_context()
-        self._put(_Job(partial(inside.run, run), inputs, outputs, active.cancellations, kind, fallbacks))
+        self._put(_Job(lambda inputs: inside.run(run, inputs), inputs, outputs, cancellations, kind, fallbacks))
         return outputs
 
     def submit_short_cut(self, run: Callable[..., Any], inputs: Sequence[Value], spec: Spec) -> Value:
         """Queue a function from payloads to a payload, which has no check that could fail."""
-        output = blank_value()
-        output.spec, output.handler, output.payload = spec, self, (cancellations := scope.current().cancellations)
+        output, cancellations = blank_value(), (*scope.current().cancellations, self._interrupt)
+        output.spec, output.handler, output.payload = spec, self, cancellations
         self._put((run, inputs, (output,), cancellations, "short cut", ()))  # type: ignore[arg-type]
         return output
 
@@ -194,13 +205,16 @@ class Executor(Handler):
     def _wait_until(self, is_done: Callable[[], bool]) -> None:
         if not is_done() and threading.current_thread() is self._thread:
             raise FailedPrecondition("a queued op waits for work that is queued behind it")
-        with self._changed:
-            while True:
+        try:
+            with self._changed:
                 self._is_watched = True
-                if is_done():
-                    return
-                scope.require_uncancelled()
-                self._changed.wait(POLL_SECONDS)
+                while not is_done():
+                    scope.require_uncancelled()
+                    self._changed.wait(POLL_SECONDS)
+                    self._is_watched = True
+        except KeyboardInterrupt:
+            self._drop_queued()
+            raise
 
     def _serve(self) -> None:
         queue = self._queue
@@ -233,8 +247,9 @@ class Executor(Handler):
         failure = self._failure
         if failure is None:
             try:
-                if cancellations and any(each.cancelled for each in cancellations) and kind != "commit":
-                    raise Cancelled("the work was cancelled")
+                for cancellation in cancellations:
+                    if cancellation.cancelled and kind != "commit":
+                        raise Cancelled("the work was cancelled")
                 if kind == "short cut":
                     payloads = [(x if x.handler is x.spec.device else x.handler.settled(x)).payload for x in inputs]
                     payload, output = run(*payloads), outputs[0]

@@ -1,9 +1,9 @@
 """A context's functions by name, which `pt.execute` can call."""
 
+import importlib
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-import plait
 from plait.base.errors import AlreadyExists, InvalidArgument, NotFound
 
 
@@ -15,7 +15,7 @@ class Functions(Mapping[str, Callable[..., Any]]):
         """Adding a function again under its name does nothing."""
         if not isinstance(name, str) or not name or not callable(fn):
             raise InvalidArgument(f"it takes a name and a function, not {name!r} and {fn!r}").at("functions.add")
-        if name in plait.list_ops():
+        if name in importlib.import_module("plait").list_ops():
             raise AlreadyExists(f"there is already an op named {name!r}").at("functions.add")
         if self._known.setdefault(name, fn) != fn:
             raise AlreadyExists(f"there is already another function named {name!r}").at("functions.add")

@@ -81,6 +81,11 @@ class Graph:
         return any(node.line for node in self.nodes)
 
     @cached_property
+    def makers(self) -> dict[Value, Node]:
+        """The node that gives each value, other than the inputs."""
+        return {value: node for node in self.nodes for value in node.outputs}
+
+    @cached_property
     def derived(self) -> dict[Hashable, Any]:
         """What handlers have made from this graph, such as machine code. It lives as long as the graph does."""
         return {}

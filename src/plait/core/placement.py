@@ -45,7 +45,7 @@ def place(inputs: Iterable["Value"]) -> "Device | None":
                 continue
             if chosen is None or device.priority > chosen.priority:
                 chosen = device
-            elif device.wraps and chosen.wraps:
+            elif device.wraps and chosen.wraps and (active.trace is None or active.trace.records_lines):
                 raise InvalidArgument(f"its inputs are on both {chosen} and {device}; choose one with pt.device")
         if chosen is not None and chosen.context is not active.context:
             return chosen.at_home()

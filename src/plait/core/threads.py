@@ -55,7 +55,7 @@ class Threads:
         return thread
 
     def lend(self, work: Callable[[], Callable[[], object]]) -> None:
-        """Start `work` at once on a thread that is kept for reuse. What it returns is called once that is free again."""
+        """Start `work` at once on a thread that is kept for reuse. What it returns is called when that is free."""
         try:
             self._idle.pop()[1].put(work)
         except IndexError:

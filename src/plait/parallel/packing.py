@@ -26,8 +26,9 @@ def _pack(parts: Sequence[Value], group: Any) -> tuple[Value]:
 
 
 def _infer_unpack(whole: Spec, *, group: Any) -> list[Spec]:
-    if whole.device is not group:
-        raise InvalidArgument(f"the tensor is on {whole.device or 'no parallel device'}, not on {group}")
+    device: Any = whole.device
+    if device is not group:
+        raise InvalidArgument(f"the tensor is on {device or 'no parallel device'}, not on {group}")
     return [Spec(part_shape(whole.shape, n, group.depth), whole.dtype, each) for n, each in enumerate(group.members)]
 
 

@@ -50,7 +50,8 @@ class Share:
             if key not in graph.derived:
                 whole = self._expanded(simplify(graph)) if self.fuses else simplify(graph)
                 graph.derived[key] = whole, cut(whole, lambda node: ALONE if _meets(node) else None, Share)
-            return run_pieces(*graph.derived[key], inputs, functools.partial(self._run_piece, device))
+            whole, pieces = graph.derived[key]
+            return run_pieces(whole, pieces, inputs, functools.partial(self._run_piece, device))
 
     def collective(self, device: Device, inputs: Sequence[Value], attrs: Attrs) -> Values:
         raise NotImplementedError

@@ -1,1 +1,1 @@
-"""Devices and ops that users write, in terms of tensors."""
+"""Devices, ops and graph passes that users write, in terms of tensors."""

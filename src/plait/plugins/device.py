@@ -217,7 +217,7 @@ def register_device(device: D) -> D:
         needed = ("copy_in", "copy_out", "execute")
         if missing := [name for name in needed if getattr(type(device), name) in (None, getattr(Device, name))]:
             raise InvalidArgument(f"{type(device).__name__} does not define {' or '.join(missing)}")
-        if device.context not in (None, context.context()) and not device.context.is_closed:  # type: ignore[union-attr]
+        if device.context not in (None, context.context()) and not device.context.is_closed:
             raise AlreadyExists(f"{device} is registered in another context")
         context.context().add_device(device)
     except Error as error:

@@ -7,6 +7,7 @@ import itertools
 import warnings
 import weakref
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
 from typing import Any, overload
 
 from plait.base.cache import Cache
@@ -61,7 +62,9 @@ class _Traces(Cache[int, _Entry]):
     def forget(self, is_stale: Callable[[_Entry], bool]) -> None:
         """These traces end through no fault of the function, so they do not count towards the warning."""
         for number, entry in list(self.items()):
-            if is_stale(entry) and self.pop(number, None):
+            if is_stale(entry):
+                with suppress(KeyError):  # another thread cleared it
+                    del self[number]
                 self.forgotten += 1
                 self._index()
                 self._unlink()

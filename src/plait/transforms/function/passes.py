@@ -51,7 +51,7 @@ class Pass:
 def register_pass(fn: Callable[[Graph], Graph], device_type: str = "CPU", *, disable: Iterable[str] = ()) -> Pass:
     """Run `fn(graph) -> graph` whenever a `pt.function` is compiled for that type of device, before Plait's passes.
 
-    `disable` turns some of those off: "fold", "views", "algebra" or "cse". The pass holds in the present context and
+    `disable` turns some of those off: "fold", "algebra" or "cse". The pass holds in the present context and
     in those inside it, until `remove()` is called on the result.
     """
     if not callable(fn):
@@ -70,7 +70,8 @@ def register_pass(fn: Callable[[Graph], Graph], device_type: str = "CPU", *, dis
 
 
 def _registered() -> list[Pass]:
-    found, owner = [], scope.current().context
+    found: list[Pass] = []
+    owner = scope.current().context
     while owner is not None:
         found[:0], owner = owner.passes, owner.outer
     return context.default_context().passes + found
@@ -78,7 +79,8 @@ def _registered() -> list[Pass]:
 
 def types_of(device: Device) -> set[Any]:
     """A parallel device compiles for its members too."""
-    members = device.group.members if device.group is device else ()
+    group = device.group
+    members = device.group.members if group is device else ()
     kinds = [types_of(member) for member in members]
     return {device.type}.union(set.intersection(*kinds) if kinds else ())
 
