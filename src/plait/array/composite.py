@@ -80,13 +80,10 @@ class Composite:
                     return Tensor(active.executor.submit_short_cut(direct, values, spec))
             exact = key if active.context is None else (key, active.context.default_float)
             try:
-                try:
                 traced = self.traces.get(exact) or self.traces.put(exact, _trace(self.name, run, values))
             except FailedPrecondition:  # it reads an array, given as a shape or a count, so no one graph serves
                 if not all(value.spec.is_static for value in values):
                     raise
-                return run([Tensor(value) for value in values])
-            except FailedPrecondition:  # it reads an array, given as a shape or a count, so no one graph serves
                 return run([Tensor(value) for value in values])
             results = dispatch.call(traced.graph, [*values, *traced.constants])
             if results and not results[0].handler.level and not traced.constants and active.observer is None:

@@ -245,6 +245,6 @@ _RULES = (
     _add_slabs_apart,
     _add_zero_once,
 )
-_PASS_OF = {_fold_constants: "fold", _fold_views: "views"}
-PASSES = ("fold", "views", "algebra", "cse")
+_PASS_OF = {_fold_constants: "fold", _fold_views: "views"}  # the other rules end only once views are folded
+PASSES = ("fold", "algebra", "cse")
 """The names by which `Graph.disabled` turns parts of `simplify` off."""
