@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from processes import python
 
+import plait as pt
 from plait.base.errors import InvalidArgument
 from plait.compiler.llvm import disk_cache
 from plait.devices.cpu.threads import thread_count
