@@ -126,6 +126,10 @@ class Device(Handler):
         """Whether the payloads of `other` are good here as they are."""
         return other is self
 
+    def thread_count(self) -> int:
+        """How many of the host's threads a library call may keep busy."""
+        return 1
+
     def at_home(self) -> "Device":
         """The device that runs ops on this one's values in the present context."""
         return self
@@ -217,7 +221,7 @@ class Executable:
         If it raises, no input has changed, unless an interrupt came too late: that exception has the `_results`.
         """
         results = self.device.handler.call(self.graph, arguments[: len(self.graph.inputs)])
-        results = tuple(map(self.device.receive, results))
+        results = tuple([value if value.handler is self.device else self.device.receive(value) for value in results])
         if self.reusable:
             self.device.settle(results)
         return tuple([value.payload for value in results])

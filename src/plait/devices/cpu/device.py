@@ -3,6 +3,7 @@
 import dataclasses
 import sys
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,7 @@ from plait.core.op import Op
 from plait.core.scope import current
 from plait.core.spec import Spec
 from plait.core.value import Value
-from plait.devices.cpu import buffers, reference
+from plait.devices.cpu import buffers, hot, reference
 from plait.primitives.arithmetic import divide, multiply
 from plait.primitives.dot import dot
 
@@ -43,6 +44,11 @@ class Cpu(Device):
 
     def shares_payloads(self, other: Device | None) -> bool:
         return type(other) is Cpu
+
+    def thread_count(self) -> int:
+        from plait.devices.cpu.pools import threads_for
+
+        return threads_for(self)
 
     def at_home(self) -> Device:
         present = current().context or (default_context() if self.context.is_closed else self.context)
@@ -97,7 +103,7 @@ class Cpu(Device):
             arrays = (results,) if len(graph.outputs) == 1 else results
         if not graph.is_static:
             return tuple(map(self.from_numpy, arrays))
-        return tuple([Value(out.spec.on(self), self, array) for out, array in zip(graph.outputs, arrays, strict=True)])
+        return tuple(map(Value, graph.result_specs(self), repeat(self), arrays))
 
     def prepare(self, graph: Graph) -> Callable[..., Any]:
         key = self, current().cores
@@ -110,7 +116,7 @@ class Cpu(Device):
                 native = general.derived.setdefault(native.pool, native)
                 graph.derived[key] = lambda *arrays: native.run(*arrays)
             else:
-                graph.derived[key] = reference.straight_line(graph)
+                graph.derived[key] = hot.compiled_when_hot(self, graph, reference.straight_line(graph))
         return graph.derived[key]
 
     def compile(self, graph: Graph, reusable: Mapping[int, int]) -> Executable:

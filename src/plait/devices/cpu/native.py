@@ -33,8 +33,17 @@ Strides = tuple[tuple[int, tuple[int, ...]], ...]
 class Native(Executable):
     """A graph as machine code, made at the first call for each layout of the inputs."""
 
-    def __init__(self, device: Device, graph: Graph, reusable: Mapping[int, int], takes_payloads: bool = False) -> None:
+    def __init__(
+        self,
+        device: Device,
+        graph: Graph,
+        reusable: Mapping[int, int],
+        takes_payloads: bool = False,
+        for_gaps: Callable[..., Any] | None = None,
+    ) -> None:
         super().__init__(device, graph, reusable)
+        self.for_gaps = for_gaps
+        """If given, it serves inputs that are not contiguous, and no code is made for their layout."""
         self.pool, self.takes_payloads = pool_for(device), takes_payloads
         """If so, `run` has the form that `Device.prepare` promises."""
         given = set(graph.inputs)
@@ -58,6 +67,8 @@ class Native(Executable):
         for n, array in enumerate(arrays):
             if array.flags.c_contiguous:
                 continue
+            if self.for_gaps:
+                return self.for_gaps(*arguments)
             if len(self.graph.nodes) <= _MAX_NODES_TO_SPECIALISE and all(
                 s % array.itemsize == 0 for s in array.strides
             ):

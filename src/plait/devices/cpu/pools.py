@@ -25,10 +25,15 @@ def _common(threads: int) -> Pool:
 _default_count = cache(thread_count)
 
 
+def threads_for(device: Device) -> int:
+    """How many threads one op may keep busy. Members that run at once each get a part."""
+    return max(1, ((device.context or context()).threads.count or _default_count()) // scope.current().cores[1])
+
+
 def pool_for(device: Device) -> Pool:
     """Contexts with no thread options share one pool. Members that run at once each get one of a part of its size."""
     owner, cores = device.context or context(), scope.current().cores
-    count = max(1, (owner.threads.count or _default_count()) // cores[1])
+    count = threads_for(device)
     with _lock:
         if count == 1 or owner.is_closed:
             return _common(1)

@@ -78,6 +78,8 @@ def straight_line(graph: Graph) -> Callable[..., Any]:
             else f"quiet().run({', '.join([source.name(kernel), *arguments])})"
         )
         statement = f"{tuple_of(results) if op.many_results else results[0]} = {call}"
+        if op is views.slice_:
+            statement = f"{results[0]} = {arguments[0]}[{source.name(views.region_key(**node.attrs))}]"
         if op is views.broadcast:
             pending[node.outputs[0]], unspread[node.outputs[0]] = statement, (arguments[0], node.inputs[0].shape)
         else:

@@ -1,0 +1,35 @@
+import numpy as np
+import op_table
+import pytest
+
+import plait as pt
+from plait.devices.cpu import hot, native
+
+
+def results_of(row, arrays):
+    results = pt.tree.leaves(row.call(pt, *map(pt.asarray, arrays)))
+    return [np.where(x != x, 0, x).tobytes() + (x != x).tobytes() for x in map(np.asarray, results)]
+
+
+@pytest.mark.parametrize("name", ["float32"])
+def test_an_op_gives_the_same_bits_once_it_is_compiled(name, monkeypatch):
+    for row in op_table.rows_for(name):
+        arrays = op_table.inputs(row, name, 11)  # a length of its own, so that other tests keep NumPy's kernels
+        before = results_of(row, arrays)
+        with monkeypatch.context() as patch:
+            patch.setattr(hot, "HOT_CALLS", 0)
+            assert results_of(row, arrays) == before, row.name
+
+
+def test_a_busy_op_is_compiled_once_whatever_the_layout(monkeypatch):
+    layouts, compile = [], native.Native.compile
+    monkeypatch.setattr(native.Native, "compile", lambda self, key: layouts.append(key) or compile(self, key))
+    data = np.random.default_rng(0).standard_normal((13, 13), np.float32)
+    x = pt.asarray(data)
+    for _ in range(hot.HOT_CALLS - 1):
+        pt.argmax(x, 1)
+    assert layouts == []
+    for _ in range(2):
+        assert pt.argmax(x, 1).tolist() == data.argmax(1).tolist()
+        assert pt.argmax(x.mT, 1).tolist() == data.argmax(0).tolist()
+    assert layouts == [()]
