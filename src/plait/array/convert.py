@@ -26,6 +26,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 SCALARS = (bool, int, float, complex, bytes, str, np.generic, Poly)
 
+_INT = frozenset({int})
 _PLAIN_DTYPES = frozenset(map(np.dtype, "?bhiqBHIQefdFD"))
 _constants: Cache[Any, Tensor] = Cache(1024)
 
@@ -107,9 +108,9 @@ def scalar_key(scalar: Any) -> Any:
 def scalar_beside(scalar: Any, other: Spec) -> Tensor:
     """A scalar as the other operand of an op. The result must not reach the user, since it is shared."""
     active = scope.current()
-    device = active.device or other.device
-    if active.trace is not None or device is None:
+    if active.trace is not None:
         return scalar_tensor(scalar, result_type(other.dtype, scalar))
+    device = active.device or other.device or context.default_device()
     key = (scalar_key(scalar), type(scalar), other.dtype, device, active.context)
     found = _constants.get(key)
     if found is None:
@@ -155,7 +156,7 @@ def asarray(obj: Any, /, *, dtype: Any = None, device: Any = None, copy: bool | 
     Python floats give float32 and ints give int64; a NumPy array keeps its dtype. A NumPy array is copied unless
     `copy=False`.
     """
-    if type(obj) is np.ndarray and dtype is device is copy is None and obj.dtype in _PLAIN_DTYPES:
+    if type(obj) is np.ndarray and dtype is device is copy is None and obj.nbytes < 1024 and obj.dtype in _PLAIN_DTYPES:
         return Tensor((scope.current().device or context.default_device()).from_numpy(obj.copy()))
     wanted = None if dtype is None else dtypes.as_dtype(dtype)
     place = scope.current().device if device is None else context.context().find(device)
@@ -193,6 +194,11 @@ def host_values(x: Tensor, name: str) -> np.ndarray:
         raise FailedPrecondition(f"{reason}; use pt.where to keep shapes fixed").at(
             f"{name}({x._value.spec})"
         ) from error
+
+
+def adopted(array: np.ndarray, like: Tensor) -> Tensor:
+    """An array that nothing else holds, as a tensor beside `like`. Unlike `asarray`, this need not copy it."""
+    return Tensor(like.device.from_numpy(np.asarray(array, order="C")))
 
 
 def moved_to(value: Value, device: Device | None) -> Value:
@@ -288,6 +294,8 @@ def as_int(number: Any, what: str) -> int:
 
 
 def as_shape(shape: Any) -> Shape:
+    if type(shape) is int or (type(shape) is tuple and _INT.issuperset(map(type, shape))):
+        return shape if type(shape) is tuple else (shape,)
     sizes = shape if isinstance(shape, Iterable) and getattr(shape, "ndim", None) != 0 else (shape,)
     return tuple(size if isinstance(size, Poly) else as_int(size, "a size") for size in sizes)
 

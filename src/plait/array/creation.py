@@ -18,6 +18,7 @@ from plait.array.convert import (
     located,
     python_scalar,
     result_type,
+    scalar_beside,
     scalar_key,
     scalar_kind,
 )
@@ -31,17 +32,18 @@ from plait.base.dtypes import DType
 from plait.base.errors import InvalidArgument
 from plait.core import context, dispatch
 from plait.core.handler import Handler
-from plait.core.scope import PLAIN, current
+from plait.core.scope import PLAIN, SITE, current
 from plait.core.spec import Spec
 from plait.core.value import Value
 from plait.devices.cpu.device import Cpu
 from plait.primitives import creation
 
 _INT, _SHORT, _HALF = {int}, 1 << 20, 1 << 63
+_REALS, _DOUBLE = (int, float), Spec((), dtypes.float64)
 _constants: Cache[Any, tuple[Spec, Handler, Any]] = Cache(1024)
 
 
-def _made(make: Callable[..., Any], device: Any, *args: Any, **attrs: Any) -> Any:
+def made_on(make: Callable[..., Any], device: Any, *args: Any, **attrs: Any) -> Any:
     if device is None or (current() is PLAIN and device is context.default_device()):
         return make(*args, **attrs)
     with context.device(context.context().find(device)):
@@ -63,13 +65,14 @@ def full(shape: Any, fill_value: Operand, *, dtype: Any = None, device: Any = No
 def _filled(shape: Any, fill: Any, dtype: Any, device: Any, kind: dtypes.Kind | None) -> Tensor:
     """On the CPU a constant is one element seen many times, so the same call can be given it again."""
     sizes = (shape,) if type(shape) is int else shape
-    is_plain = current() is PLAIN and type(sizes) is tuple and _INT.issuperset(map(type, sizes))
-    key = (sizes, scalar_key(fill), type(fill), dtype, device, kind) if is_plain and dtype.__hash__ else None
+    site = () if (active := current()) is PLAIN else None if any(active[: SITE.start]) else active[SITE]
+    is_plain = site is not None and type(sizes) is tuple and _INT.issuperset(map(type, sizes))
+    key = (sizes, scalar_key(fill), type(fill), dtype, device, kind, site) if is_plain and dtype.__hash__ else None
     if found := _constants.get(key):
         return Tensor(Value(*found))
     dtype = _dtype(dtype, kind or scalar_kind(fill))
     fill = b"" if kind and fill == 0 and dtype is dtypes.string else python_scalar(fill)
-    value = _made(creation.full, device, fill=fill, shape=as_shape(shape), dtype=dtype)
+    value = made_on(creation.full, device, fill=fill, shape=as_shape(shape), dtype=dtype)
     if key and type(value.handler) is Cpu:
         _constants.put(key, (value.spec, value.handler, value.payload))
     return Tensor(value)
@@ -87,17 +90,20 @@ def ones(shape: Any, *, dtype: Any = None, device: Any = None) -> Tensor:
     return _filled(shape, 1, dtype, device, "float")
 
 
+def _beside(spec: Spec, device: Any) -> Any:
+    return current().device or spec.device if device is None else device
+
+
 def full_like(x: Operand, /, fill_value: Operand, *, dtype: Any = None, device: Any = None) -> Tensor:
     """A tensor like `x` with `fill_value` in every element."""
-    value = as_tensor(x)._value
-    device = dispatch.place([value]) if device is None else device
-    return full(value.shape, fill_value, dtype=value.dtype if dtype is None else dtype, device=device)
+    spec = as_tensor(x)._value.spec
+    return full(spec.shape, fill_value, dtype=spec.dtype if dtype is None else dtype, device=_beside(spec, device))
 
 
 def zeros_like(x: Operand, /, *, dtype: Any = None, device: Any = None) -> Tensor:
     """Zeros with the shape, dtype and device of `x`."""
-    x = as_tensor(x)
-    return full_like(x, b"" if (dtype or x.dtype) is dtypes.string else 0, dtype=dtype, device=device)
+    spec = as_tensor(x)._value.spec
+    return zeros(spec.shape, dtype=spec.dtype if dtype is None else dtype, device=_beside(spec, device))
 
 
 def ones_like(x: Operand, /, *, dtype: Any = None, device: Any = None) -> Tensor:
@@ -111,7 +117,13 @@ empty, empty_like = zeros, zeros_like  # nothing in Plait is undefined
 def positions(shape: Any, axis: int, like: Tensor | None = None, device: Any = None) -> Tensor:
     """Each element's index along `axis`."""
     device = device if like is None else dispatch.place([like._value])
-    return Tensor(_made(creation.iota, device, shape=as_shape(shape), axis=axis))
+    return Tensor(made_on(creation.iota, device, shape=as_shape(shape), axis=axis))
+
+
+def narrow_positions(shape: Any, axis: int, like: Tensor | None = None) -> Tensor:
+    """`positions` in 32 bits if they fit, since twice as many then go in a vector."""
+    places = positions(shape, axis, like)
+    return astype(places, dtypes.int32) if dims.surely_at_most(places.shape[axis], dtypes.int32.limits[1]) else places
 
 
 @located
@@ -125,7 +137,7 @@ def arange(start: Any, /, stop: Any = None, step: Any = 1, *, dtype: Any = None,
     if not isinstance(step, Poly) and step == 0:
         raise InvalidArgument("the step must not be 0")
     dtype = result_type(start, stop, step) if dtype is None else dtypes.as_dtype(dtype)
-    return _made(_arange, device, start, stop, step, dtype)
+    return made_on(_arange, device, start, stop, step, dtype)
 
 
 @composite(0)
@@ -152,6 +164,9 @@ def linspace(
     start: Operand, stop: Operand, /, num: Any, *, dtype: Any = None, device: Any = None, endpoint: bool = True
 ) -> Tensor:
     """`num` evenly spaced values from `start` to `stop`, which is the last of them if `endpoint`."""
+    if device is None and type(start) in _REALS and type(stop) in _REALS and type(num) is int:
+        first, last = scalar_beside(start, _DOUBLE), scalar_beside(stop, _DOUBLE)
+        return _linspace(first, last, num, _dtype(dtype), bool(endpoint))
     ends = [x if isinstance(x, SCALARS) else as_tensor(x) for x in (start, stop)]
     common = inexact(result_type(*ends))
     first, last = (asarray(x, dtype=dtypes.promote(common, dtypes.float64), device=device) for x in ends)
@@ -174,18 +189,18 @@ def _linspace(first: Tensor, last: Tensor, count: Dim, dtype: DType, endpoint: b
 @located
 def eye(n_rows: Any, n_cols: Any = None, /, *, k: int = 0, dtype: Any = None, device: Any = None) -> Tensor:
     """Ones on the `k`th diagonal and zeros elsewhere."""
-    return _made(_eye, device, (n_rows, n_rows if n_cols is None else n_cols), k, _dtype(dtype))
+    return made_on(_eye, device, (n_rows, n_rows if n_cols is None else n_cols), k, _dtype(dtype))
 
 
 @composite(0)
 def _eye(shape: Any, k: int, dtype: DType) -> Tensor:
-    return astype(positions(shape, 1) - positions(shape, 0) == k, dtype)
+    return astype(narrow_positions(shape, 1) - narrow_positions(shape, 0) == k, dtype)
 
 
 def _diagonal_number(x: Tensor) -> Tensor:
     if x.ndim < 2:
         raise InvalidArgument("a triangle needs at least two axes")
-    return positions(x.shape[-2:], 1, x) - positions(x.shape[-2:], 0, x)
+    return narrow_positions(x.shape[-2:], 1, x) - narrow_positions(x.shape[-2:], 0, x)
 
 
 @composite()

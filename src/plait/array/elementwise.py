@@ -150,13 +150,22 @@ def sign(x: Tensor) -> Tensor:
 
 def pow(x1: Operand, x2: Operand, /) -> Tensor:
     """`x1` to the power `x2`. An exponent written as a small whole number is done by multiplying."""
-    if isinstance(x1, Tensor) and type(x2) in (int, float) and x2 in (2, 3, 4) and x1.dtype.kind in dtypes.NUMERIC:
-        return _whole_power(x1, int(x2), result_type(x1, x2))
+    if type(x2) in (int, float) and isinstance(x1, Tensor):
+        if x2 in (2, 3, 4) and x1.dtype.kind in dtypes.NUMERIC:
+            return _whole_power(x1, x2)
+        if x2 == 0.5 and x1.dtype.kind == "float":
+            return _half_power(x1)
     return _power(x1, x2)
 
 
+@unary
+def _half_power(x: Tensor) -> Tensor:
+    return where(x == -np.inf, np.inf, sqrt(x + 0))  # at -inf and -0.0, a power differs from a root
+
+
 @composite()
-def _whole_power(x: Tensor, exponent: int, dtype: DType) -> Tensor:
+def _whole_power(x: Tensor, exponent: float) -> Tensor:
+    dtype = result_type(x, exponent)
     x = astype(x, dtype.widened)
     squared = x * x
     return astype(squared if exponent == 2 else squared * (x if exponent == 3 else squared), dtype)

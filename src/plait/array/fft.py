@@ -8,7 +8,7 @@ from typing import Any
 
 from plait.array.composite import composite
 from plait.array.convert import as_axes, as_axis, as_shape, default_dtype, inexact, located
-from plait.array.creation import arange
+from plait.array.creation import full, made_on, narrow_positions
 from plait.array.elementwise import astype, conj, where
 from plait.array.manipulation import moveaxis
 from plait.array.padding import pad, roll
@@ -135,21 +135,24 @@ def irfftn(x: Tensor, /, s: Any = None, axes: Any = None, norm: str = "backward"
     return irfft(_in_turn(ifft, x, others, norm), *last, norm)
 
 
-def _frequencies(cycles: Tensor, n: Dim, d: float, dtype: Any) -> Tensor:
-    return astype(astype(cycles, "float64") / n / d, default_dtype("float") if dtype is None else dtype)
+@composite(0)
+def _frequencies(n: Dim, d: float, dtype: Any, is_real: bool) -> Tensor:
+    cycles = narrow_positions(_points(n) // 2 + 1 if is_real else _points(n), 0)
+    cycles = cycles if is_real else where(cycles < (n + 1) // 2, cycles, cycles - n)
+    step = 1 / (full((), n, dtype="float64") * d)
+    return astype(astype(cycles, "float64") * step, default_dtype("float") if dtype is None else dtype)
 
 
 @located
 def fftfreq(n: int, /, d: float = 1.0, *, dtype: Any = None, device: Any = None) -> Tensor:
     """The frequency of each result of `fft`, for `n` samples that are `d` apart."""
-    cycles = arange(_points(n), device=device)
-    return _frequencies(where(cycles < (n + 1) // 2, cycles, cycles - n), n, d, dtype)
+    return made_on(_frequencies, device, n, d, dtype, False)
 
 
 @located
 def rfftfreq(n: int, /, d: float = 1.0, *, dtype: Any = None, device: Any = None) -> Tensor:
     """The frequency of each result of `rfft`."""
-    return _frequencies(arange(_points(n) // 2 + 1, device=device), n, d, dtype)
+    return made_on(_frequencies, device, n, d, dtype, True)
 
 
 def _shifted(x: Tensor, axes: Any, direction: int) -> Tensor:

@@ -7,7 +7,18 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from plait.array.composite import composite
-from plait.array.convert import Operand, as_axis, asarray, broadcast_shapes, host_values, operands, paired, result_type
+from plait.array.convert import (
+    SCALARS,
+    Operand,
+    adopted,
+    as_axis,
+    asarray,
+    broadcast_shapes,
+    host_values,
+    operands,
+    paired,
+    result_type,
+)
 from plait.array.creation import full, positions
 from plait.array.elementwise import astype, minimum, where
 from plait.array.manipulation import broadcast_to, permute_dims, reshape
@@ -93,7 +104,7 @@ def _resolve_masks(shape: Shape, items: tuple[Any, ...]) -> tuple[Shape, tuple[A
                 n not in (size, 0) for n, size in zip(item.shape, covered, strict=True)
             ):
                 raise BadIndex(f"a mask of shape {item.shape} does not match the axes from {axis} on")
-            result += [asarray(found, device=item.device) for found in np.nonzero(host_values(item, "a mask"))]
+            result += [adopted(found, item) for found in np.nonzero(host_values(item, "a mask"))]
         else:
             result.append(item)
         axis += len(shape) - sum(map(_axes_used, items)) if item is ... else _axes_used(item)
@@ -266,7 +277,9 @@ class HostUpdate(NamedTuple):
 
 def plan_update(x: Tensor, key: Any, new: Operand) -> Update | HostUpdate:
     old = x._value
-    if (host_key := _host_key(old, key)) is not None:
+    # A scalar through a large mask is a `where`, which has no branches to mispredict.
+    is_choice = type(key) is Tensor and key._value.spec.size >= _MANY_INDICES and isinstance(new, SCALARS)
+    if not is_choice and (host_key := _host_key(old, key)) is not None:
         value = paired(x, new)[1]._value
         if value.spec.dtype is old.spec.dtype and value.handler is old.handler:
             return HostUpdate(key, value, host_key)

@@ -88,10 +88,13 @@ def broadcast_to(x: Tensor, /, shape: Any) -> Tensor:
     return Tensor(views.spread(x._value, as_shape(shape)))
 
 
-@located
 def broadcast_arrays(*arrays: Operand) -> tuple[Tensor, ...]:
     """The tensors, each repeated to the shape that they share."""
-    tensors = [as_tensor(x) for x in arrays]
+    return _broadcast_arrays(*map(as_tensor, arrays)) if arrays else ()
+
+
+@composite(0)
+def _broadcast_arrays(*tensors: Tensor) -> tuple[Tensor, ...]:
     shape = broadcast_shapes(*[x.shape for x in tensors])
     return tuple(broadcast_to(x, shape) for x in tensors)
 
@@ -149,8 +152,13 @@ def meshgrid(*arrays: Operand, indexing: str = "xy") -> tuple[Tensor, ...]:
     """A grid for each vector. With "xy" the first two axes are swapped, as for a plot; with "ij" they are not."""
     if indexing not in ("xy", "ij"):
         raise InvalidArgument(f"indexing must be 'xy' or 'ij', not {indexing!r}")
+    return _meshgrid(int(indexing == "xy"), *map(as_tensor, arrays)) if arrays else ()
+
+
+@composite(0)
+def _meshgrid(swaps: int, *arrays: Tensor) -> tuple[Tensor, ...]:
     axes = list(range(len(arrays)))
-    if indexing == "xy":
+    if swaps:
         axes[:2] = axes[:2][::-1]
     pairs = zip(arrays, axes, strict=True)
-    return broadcast_arrays(*[reshape(x, replaced((1,) * len(axes), axis, as_tensor(x).size)) for x, axis in pairs])
+    return broadcast_arrays(*[reshape(x, replaced((1,) * len(axes), axis, x.size)) for x, axis in pairs])

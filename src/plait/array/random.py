@@ -24,6 +24,7 @@ from plait.array.convert import (
     located,
     paired,
     result_type,
+    scalar_beside,
     scalar_tensor,
 )
 from plait.array.creation import full, positions
@@ -218,7 +219,7 @@ class Generator(Container):
         if isinstance(low, int) and isinstance(high, int):
             if not dtype.limits[0] <= low < high <= dtype.limits[1] + 1:
                 raise InvalidArgument(f"[{low}, {high}) is empty, or does not fit in {dtype}")
-            bounds = [scalar_tensor(n & _MASK, uint64) for n in (low, high - low - 1)]
+            bounds = [scalar_beside(n & _MASK, self.state._cell.spec) for n in (low, high - low - 1)]
         else:
             check(full((), high) > low, "the range of random integers is empty")
             bounds = [astype(full((), n), uint64) for n in (low, high - low - 1)]

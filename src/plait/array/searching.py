@@ -5,13 +5,17 @@ from typing import NamedTuple
 import numpy as np
 
 from plait.array.composite import composite
-from plait.array.convert import Operand, as_tensor, asarray, host_values, located, paired, result_type
+from plait.array.convert import Operand, adopted, as_tensor, host_values, located, paired, result_type
 from plait.array.elementwise import astype
 from plait.array.indexing import take
 from plait.array.manipulation import reshape
+from plait.array.statistics import any
 from plait.array.tensor import Tensor
+from plait.base import dims
 from plait.base.errors import InvalidArgument
 from plait.primitives import sorting
+
+_FEW = 16  # comparing with each of so many values beats sorting them
 
 
 class UniqueAll(NamedTuple):
@@ -36,7 +40,7 @@ def nonzero(x: Operand, /) -> tuple[Tensor, ...]:
     x = as_tensor(x)
     if not x.ndim:
         raise InvalidArgument("a tensor with no axes has no indices").at(f"nonzero({x._value.spec})")
-    return tuple(asarray(found, device=x.device) for found in host_values(x, "nonzero").astype(bool).nonzero())
+    return tuple([adopted(found, x) for found in host_values(x, "nonzero").astype(bool, copy=False).nonzero()])
 
 
 def _unique(x: Tensor, name: str, **extras: bool) -> list[Tensor]:
@@ -46,9 +50,9 @@ def _unique(x: Tensor, name: str, **extras: bool) -> list[Tensor]:
     is_plain = not x._value.handler.level and x.dtype.kind != "float"  # of 0.0 and -0.0, the first must be kept
     if is_plain and not wants_index:
         found = np.unique(array, equal_nan=False, **{**extras, "return_counts": True})  # type: ignore[call-overload]
-        return [asarray(each, device=x.device) for each in found]
+        return [adopted(each, x) for each in found]
     found = np.unique(array, return_index=True, equal_nan=False, **extras)  # type: ignore[call-overload]
-    indices, *rest = (asarray(each, device=x.device) for each in found[1:])
+    indices, *rest = (adopted(each, x) for each in found[1:])
     return [take(x, indices), *[indices] * wants_index, *rest]
 
 
@@ -84,8 +88,11 @@ def isin(x1: Operand, x2: Operand, /, *, invert: bool = False) -> Tensor:
 
 @composite(2)
 def _isin(items: Tensor, table: Tensor, invert: bool) -> Tensor:
-    rows = [reshape(astype(x, result_type(items, table)), -1)._value for x in (table, items)]
-    found = reshape(Tensor(sorting.isin(*rows)), items.shape)
+    known, wanted = (reshape(astype(x, result_type(items, table)), -1) for x in (table, items))
+    if dims.surely_at_most(table.size, _FEW) or dims.surely_at_most(table.size * items.size, _FEW**3):
+        found = reshape(any(known[:, None] == wanted, 0), items.shape)
+    else:
+        found = reshape(Tensor(sorting.isin(known._value, wanted._value)), items.shape)
     return ~found if invert else found
 
 

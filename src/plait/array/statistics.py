@@ -5,7 +5,7 @@ from typing import Any
 
 from plait.array.composite import composite
 from plait.array.convert import Operand, as_axes, as_axis, as_int, as_tensor, inexact, located, operands
-from plait.array.creation import full, full_like, positions
+from plait.array.creation import full, full_like, narrow_positions
 from plait.array.elementwise import astype, conj, exp, isfinite, isnan, log, on_parts, real, sqrt, where
 from plait.array.manipulation import broadcast_to, concat, reshape
 from plait.array.tensor import Tensor
@@ -139,8 +139,8 @@ def _first_place(extreme: Any, x: Tensor, axis: int | None, keepdims: bool) -> T
         return reshape(_first_place(extreme, reshape(x, -1), 0, False), (1,) * x.ndim if keepdims else ())
     axis = as_axis(axis, x.ndim)
     found = (x == extreme(x, axis, keepdims=True)) | isnan(x)
-    narrow = dtypes.int32 if dims.surely_at_most(x.shape[axis], dtypes.int32.limits[1]) else dtypes.int64
-    places = where(found, astype(positions(x.shape, axis, x), narrow), narrow.limits[1])
+    places = narrow_positions(x.shape, axis, x)
+    places = where(found, places, places.dtype.limits[1])
     return astype(min(places, axis, keepdims=keepdims), dtypes.int64)
 
 

@@ -74,11 +74,11 @@ def _solve_vjp(cotangent: Value, inputs: Values, x: Value, wanted: Sequence[bool
     return [-dot(pulled, transpose(x)) if wanted[0] else None, pulled if wanted[1] else None]
 
 
-solve = library("solve", _infer_solve, lapack.on_one_thread(np.linalg.solve), jvp=_solve_jvp, vjp=_solve_vjp)
+solve = library("solve", _infer_solve, lapack.on_one_thread(lapack.solve), jvp=_solve_jvp, vjp=_solve_vjp)
 inv = library(
     "inv",
     _square,
-    lapack.on_one_thread(np.linalg.inv),
+    lapack.on_one_thread(lapack.inv),
     **derivatives(lambda tangents, inputs, y: -dot(dot(y, tangents[0]), y)),
 )
 

@@ -1,5 +1,6 @@
 """Discrete Fourier transforms along the last axis, as library calls. `norm` has NumPy's meaning."""
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -12,19 +13,30 @@ from plait.core.op import Op
 from plait.core.spec import Spec
 from plait.core.value import Value, full
 from plait.primitives.assembly import place
+from plait.primitives.batches import is_worth_sharing, pieces, share
 from plait.primitives.complex_parts import complex_dtype, conj, real, real_dtype
 from plait.primitives.creation import positions
 from plait.primitives.families import linear, require_kind
 from plait.primitives.logic import where
 
+_COST = 12  # in additions, for each point
+
 OPPOSITE = {"backward": "forward", "ortho": "ortho", "forward": "backward"}
 """The `norm` that gives the inverse transform the same scale."""
 
 
+@functools.lru_cache(256)
+def _factor(dtype: np.dtype[Any], length: int, norm: str) -> np.ndarray:
+    return np.array({"backward": 1, "ortho": length**-0.5, "forward": 1 / length}[norm], np.finfo(dtype).dtype)
+
+
 def _transform(ufunc: np.ufunc, x: np.ndarray, count: int, dtype: Any, length: int, norm: str) -> np.ndarray:
     """`count` results for each row. NumPy's wrappers pass an int for no scaling, which picks a slow float64 loop."""
-    factor = {"backward": 1, "ortho": length**-0.5, "forward": 1 / length}[norm]
-    return ufunc(x, x.real.dtype.type(factor), out=np.empty((*x.shape[:-1], count), dtype))
+    factor, result = _factor(x.dtype, length, norm), np.empty((*x.shape[:-1], count), dtype)
+    if x.ndim == 1 or not is_worth_sharing(x.size * _COST):
+        return ufunc(x, factor, result)
+    share(lambda rows: ufunc(x[rows], factor, result[rows]), pieces(len(x), x.size * _COST))
+    return result
 
 
 def _fft(x: np.ndarray, inverse: bool, norm: str) -> np.ndarray:

@@ -54,14 +54,15 @@ def _accumulator(dtype: np.dtype[Any], ufunc: np.ufunc) -> np.dtype[Any]:
 
 
 def _arithmetic_rules(ufunc: np.ufunc, combine: Combine) -> dict[str, Any]:
+    reduce, identity = ufunc.reduce, ufunc.identity
+
     def infer(x: Spec, axes: Axes) -> Spec:
         require_axes(x, axes)
         require_kind(x.dtype, dtypes.NUMERIC)
         return x.with_shape(_kept(x.shape, axes))
 
     def kernel(x: np.ndarray, axes: Axes) -> np.ndarray:
-        total = ufunc.reduce(x, axes, _accumulator(x.dtype, ufunc), initial=ufunc.identity)
-        return total.astype(x.dtype, copy=False)
+        return np.asarray(reduce(x, axes, _accumulator(dtype := x.dtype, ufunc), None, False, identity), dtype)
 
     def loops(x: Source, axes: Axes) -> Loops:
         wide = x.dtype.widened
@@ -197,7 +198,8 @@ def _running_rules(ufunc: np.ufunc, combine: Combine) -> dict[str, Any]:
         return x
 
     def kernel(x: np.ndarray, axis: int) -> np.ndarray:
-        return ufunc.accumulate(x, axis, _accumulator(x.dtype, ufunc)).astype(x.dtype, copy=False)
+        wide = _accumulator(dtype := x.dtype, ufunc)
+        return np.asarray(ufunc.accumulate(np.asarray(x, wide), axis, wide), dtype)
 
     def loops(x: Source, axis: int) -> Loops:
         wide = x.dtype.widened

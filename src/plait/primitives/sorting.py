@@ -11,6 +11,7 @@ from plait.base.errors import InvalidArgument
 from plait.core.op import Op
 from plait.core.spec import Spec
 from plait.core.value import Value, full
+from plait.primitives.batches import by_rows
 from plait.primitives.creation import positions
 from plait.primitives.families import Tangents, library, require_kind
 from plait.primitives.indexing import gather, scatter
@@ -26,7 +27,7 @@ def _infer_sort(x: Spec) -> Spec:
 
 
 def _widened(x: np.ndarray) -> np.ndarray:
-    return x.astype(dtypes.from_numpy(x.dtype).widened.dtype, copy=False)
+    return x.astype(np.float32) if x.itemsize == 2 and x.dtype.kind not in "iu" else x
 
 
 def _packed_keys(x: np.ndarray, descending: bool) -> np.ndarray:
@@ -80,7 +81,7 @@ def _infer_argsort(x: Spec, count: Dim, descending: bool) -> Spec:
 
 
 # The first `count` indices of a stable order.
-argsort = library("argsort", _infer_argsort, _argsort)
+argsort = library("argsort", _infer_argsort, by_rows(_argsort, cost=40))
 
 
 def _sort(x: np.ndarray) -> np.ndarray:
@@ -103,7 +104,7 @@ def _sort_vjp(cotangent: Value, inputs: Sequence[Value], output: Value, wanted: 
 sort = library(
     "sort",
     _infer_sort,
-    _sort,
+    by_rows(_sort, cost=20),
     jvp=lambda tangents, inputs, output: gather(tangents[0], *_sources(inputs[0]), axis=0),
     vjp=_sort_vjp,
 )
@@ -120,8 +121,10 @@ def _looking_up(name: str, kinds: frozenset[dtypes.Kind], result: dtypes.DType, 
 
     def kernel(table: np.ndarray, items: np.ndarray, **attrs: Any) -> np.ndarray:
         table, items = _widened(table), _widened(items)
+        if table.ndim == 1:
+            return find(table, items, **attrs)
         found = np.empty(items.shape, result.dtype)
-        for row in np.ndindex(table.shape[:-1]) if table.ndim > 1 else [()]:
+        for row in np.ndindex(table.shape[:-1]):
             found[row] = find(table[row], items[row], **attrs)
         return found
 

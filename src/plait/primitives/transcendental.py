@@ -15,6 +15,8 @@ from plait.primitives.casts import cast_expr
 from plait.primitives.families import Elementwise, Pull, batch_all, elementwise
 from plait.primitives.logic import where
 
+_ONE, _HALF = np.array(1.0), np.array(0.5, np.float32)  # NumPy is slow to take in a Python number
+
 
 def _over(divisor: Callable[..., Value]) -> Pull:
     """The partial `1 / divisor`, which would overflow sooner than the quotient does."""
@@ -128,8 +130,9 @@ def _sech_squared(x: np.ndarray) -> np.ndarray:
 
 
 def _sigmoid(x: np.ndarray) -> np.ndarray:
-    wide = x.astype(np.float64)
-    return (np.exp(np.minimum(wide, 0)) / (1 + np.exp(-np.abs(wide)))).astype(x.dtype)
+    if x.itemsize == 4:  # in float64, `exp` overflows only where the result would round to zero anyway
+        return np.reciprocal(np.exp(-x.astype(np.float64)) + _ONE).astype(np.float32)
+    return np.exp(np.minimum(x, 0)) / (1 + np.exp(-np.abs(x)))
 
 
 # The slope of tanh and of sigmoid. Written in terms of their results, it would cancel to nothing as they level off.
@@ -159,10 +162,11 @@ erfc = elementwise(
 
 
 def _power(base: np.ndarray, exponent: np.ndarray) -> np.ndarray:
-    if base.dtype.kind == "i" and (is_negative := exponent < 0).any():  # NumPy refuses these
+    if base.dtype.kind == "i" and np.count_nonzero(is_negative := exponent < 0):  # NumPy refuses these
         whole = np.power(base, np.where(is_negative, exponent & 1, exponent))
         return np.where(is_negative & (np.abs(base) != 1), 0, whole)
-    if base.dtype.kind == "f" and (is_root := exponent == 0.5).any():  # NumPy may take sqrt, which differs at -0, -inf
+    if base.dtype.kind == "f" and np.count_nonzero(is_root := exponent == _HALF):
+        # NumPy may take sqrt, which differs at -0 and -inf.
         base = np.where(is_root & (base == -np.inf), np.inf, np.where(is_root, base + 0, base))
     return np.power(base, exponent)
 

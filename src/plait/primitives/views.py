@@ -1,6 +1,7 @@
 """Ops that only rearrange indices. Eagerly they share memory, and compiled they cost nothing."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -22,8 +23,22 @@ def _infer_broadcast(x: Spec, shape: Shape) -> Spec:
     return x.with_shape(shape)
 
 
+def _restrided(x: np.ndarray, shape: Sequence[int], strides: Sequence[int]) -> np.ndarray:
+    if x.flags.c_contiguous and x.size and not x.dtype.hasobject:  # several times as quick as NumPy's own helpers
+        return np.ndarray(shape, x.dtype, x, 0, strides)
+    plain = x if x.dtype.isbuiltin == 1 else x.view(f"u{x.itemsize}")  # as_strided cannot describe bfloat16
+    return np.lib.stride_tricks.as_strided(plain, shape, strides).view(x.dtype)
+
+
+@lru_cache(1024)
+def _broadcast_strides(shape: tuple[int, ...], strides: tuple[int, ...], rank: int) -> tuple[int, ...]:
+    return (0,) * (rank - len(shape)) + tuple(stride * (size != 1) for size, stride in zip(shape, strides, strict=True))
+
+
 def _broadcast_array(x: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-    return np.broadcast_to(x, shape)
+    view = _restrided(x, shape, _broadcast_strides(x.shape, x.strides, len(shape)))
+    view.setflags(write=False)
+    return view
 
 
 def _broadcast_element(index: Shape, x: Source, shape: Shape) -> Expr:
@@ -166,12 +181,14 @@ def _infer_window(x: Spec, axis: int, windows: Windows) -> Spec:
     return x.with_shape(windowed_shape(x.shape, axis, windows))
 
 
+@lru_cache(1024)
+def _window_layout(shape: Shape, strides: tuple[int, ...], axis: int, windows: Windows) -> tuple[Any, Any]:
+    steps, gaps = ([stride * each[n] for stride, each in zip(strides[axis:], windows, strict=False)] for n in (1, 2))
+    return windowed_shape(shape, axis, windows), (*strides[:axis], *steps, *gaps, *strides[axis + len(windows) :])
+
+
 def window_array(x: np.ndarray, axis: int, windows: Windows) -> np.ndarray:
-    steps, gaps = ([stride * each[n] for stride, each in zip(x.strides[axis:], windows, strict=False)] for n in (1, 2))
-    shape: Any = windowed_shape(x.shape, axis, windows)
-    strides = (*x.strides[:axis], *steps, *gaps, *x.strides[axis + len(windows) :])
-    plain = x if x.dtype.isbuiltin == 1 else x.view(f"u{x.itemsize}")  # as_strided cannot describe bfloat16
-    return np.lib.stride_tricks.as_strided(plain, shape, strides).view(x.dtype)
+    return _restrided(x, *_window_layout(x.shape, x.strides, axis, windows))
 
 
 def window_index(index: Shape, axis: int, windows: Windows) -> Shape:
