@@ -11,17 +11,19 @@ from tempfile import TemporaryDirectory
 from benchmarks import limits, report
 from benchmarks.measure import LATE_STEP, SOAK_STEPS, Comparison, Settings, compare
 from benchmarks.runners import NEEDS, RUNNERS
-from benchmarks.workloads import WORKLOADS
+from benchmarks.suites import ALL
+from benchmarks.workloads import SCALES
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     add, choose = parser.add_argument, parser.add_mutually_exclusive_group().add_argument
-    choose("--suite", choices=[*dict.fromkeys(w.suite for w in WORKLOADS.values()), "all"], default="core")
-    choose("--workloads", nargs="+", choices=WORKLOADS, metavar="NAME", help="any of %(choices)s")
+    choose("--suite", choices=[*dict.fromkeys(w.suite for w in ALL.values()), "all"], default="core")
+    choose("--workloads", nargs="+", choices=ALL, metavar="NAME", help="any of %(choices)s")
     choose("--soak", action="store_true", help=f"check that memory is flat over {SOAK_STEPS:,} transformer steps")
     add("--runners", nargs="+", choices=RUNNERS, metavar="NAME", help="any of %(choices)s (all; for --soak, plait)")
     add("--seed", type=int, default=0, help="draws the sizes and the data")
+    add("--scale", choices=SCALES, default="usual", help="small is a tenth of the work, and large ten times it")
     add("--device", choices=["cpu", "gpu"], default="cpu")
     add("--rounds", type=int, default=7, help="turns that each runner is timed for (%(default)s)")
     add(
@@ -60,8 +62,8 @@ def progress(comparison: Comparison) -> None:
 
 def main() -> int:
     arguments = parse_arguments()
-    suite = [workload.name for workload in WORKLOADS.values() if arguments.suite in (workload.suite, "all")]
-    workloads = [WORKLOADS[name] for name in (["transformer"] if arguments.soak else arguments.workloads or suite)]
+    suite = [workload.name for workload in ALL.values() if arguments.suite in (workload.suite, "all")]
+    workloads = [ALL[name] for name in (["transformer"] if arguments.soak else arguments.workloads or suite)]
     names = arguments.runners or (["plait"] if arguments.soak else RUNNERS)
     chosen = [runner for runner in RUNNERS.values() if runner.name in names and arguments.device in runner.devices]
     missing = {runner.name: packages for runner in chosen if (packages := runner.missing_packages())}
@@ -77,7 +79,9 @@ def main() -> int:
     with TemporaryDirectory() as scratch:
         # One cache serves the whole run, so only the first workload pays for torch.compile's probing of the compiler.
         torch_cache = (arguments.torch_cache or Path(scratch)).resolve()
-        settings = Settings(arguments.seed, arguments.device, arguments.rounds, arguments.late_seconds, torch_cache)
+        settings = Settings(
+            arguments.seed, arguments.device, arguments.rounds, arguments.late_seconds, torch_cache, arguments.scale
+        )
         for workload in workloads:
             note(workload.name)
             comparison = compare(workload, runners, hardware, settings, arguments.soak)
@@ -88,6 +92,7 @@ def main() -> int:
         "hardware": hardware.name,
         "peak GFLOP/s": round(hardware.flops / 1e9),
         "seed": arguments.seed,
+        "scale": arguments.scale,
         "torch.compile cache": "reused" if arguments.torch_cache else "cold",
     } | versions()
     print("; ".join(f"{key}: {value}" for key, value in about.items()), end="\n\n")

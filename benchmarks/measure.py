@@ -7,6 +7,7 @@ samples, and a runner's time is its best round: noise only ever adds time, and o
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -16,9 +17,8 @@ import numpy as np
 from benchmarks.limits import Hardware, limit
 from benchmarks.runners import Runner
 from benchmarks.worker import Worker, WorkerFailed
-from benchmarks.workloads import Workload
+from benchmarks.workloads import Case, Workload
 
-TOLERANCE = 1e-4
 LATE_STEP = 1000  # a dead unit's Adam moment has decayed to a subnormal by then, which some CPUs handle slowly
 SOAK_STEPS = 2000
 SOAK_SLACK = 2 << 20  # bytes
@@ -31,6 +31,7 @@ class Settings:
     rounds: int
     late_seconds: float
     torch_cache: Path
+    scale: str = "usual"
 
 
 @dataclass
@@ -100,13 +101,13 @@ def environment(runner: Runner, scratch: Path, settings: Settings) -> dict[str, 
 
 
 @contextmanager
-def started(workload: Workload, runners: list[Runner], settings: Settings) -> Iterator[Lineup]:
+def started(make_case: Callable[[], Case], runners: list[Runner], settings: Settings) -> Iterator[Lineup]:
     """The runners, with their first call, early rounds and peak memory measured."""
     with TemporaryDirectory() as scratch, ExitStack() as stack:
         lineup = Lineup({runner.name: stack.enter_context(closing(Worker())) for runner in runners})
         for runner in runners:  # imports are not timed, so they can overlap
             variables = environment(runner, Path(scratch), settings)
-            lineup.workers[runner.name].send("load", runner, workload.name, settings.seed, settings.device, variables)
+            lineup.workers[runner.name].send("load", runner, make_case, settings.device, variables)
         lineup.each(Worker.receive)
         for name, seconds in lineup.ask("first_call").items():
             lineup.measurements[name].first_call = seconds
@@ -126,7 +127,7 @@ def difference(actual: list[np.ndarray], expected: list[np.ndarray]) -> float:
     return float(np.nan_to_num(np.max(errors, initial=0), nan=np.inf, posinf=np.inf))
 
 
-def check_results(lineup: Lineup, comparison: Comparison, peers: list[str]) -> None:
+def check_results(lineup: Lineup, comparison: Comparison, peers: list[str], tolerance: float) -> None:
     results = lineup.ask("results")
     if len(results) < 2:
         return
@@ -135,7 +136,7 @@ def check_results(lineup: Lineup, comparison: Comparison, peers: list[str]) -> N
     for name, actual in results.items():
         measurement = lineup.measurements[name]
         measurement.difference = error = difference(actual, expected)
-        if error > TOLERANCE:
+        if error > tolerance:
             measurement.error = f"mismatch: results differ from {comparison.reference}'s by {error:.1e}"
 
 
@@ -154,12 +155,13 @@ def soak(lineup: Lineup, names: list[str], peers: list[str]) -> None:
 def compare(
     workload: Workload, runners: list[Runner], hardware: Hardware, settings: Settings, soaking: bool
 ) -> Comparison:
-    case = workload.case(settings.seed, settings.device)
+    make_case = partial(workload.case, settings.seed, settings.device, settings.scale)
+    case = make_case()
     runners = [runner for runner in runners if workload.large or not runner.large_only]
     peers = [runner.name for runner in runners if runner.is_peer]
-    with started(workload, runners, settings) as lineup:
+    with started(make_case, runners, settings) as lineup:
         comparison = Comparison(workload.name, case.sizes, *limit(hardware, case), lineup.measurements)
-        check_results(lineup, comparison, peers)
+        check_results(lineup, comparison, peers, case.tolerance)
         times = {name: m.seconds for name, m in lineup.measurements.items() if m.seconds and not m.error}
         comparison.best_peer = min((name for name in peers if name in times), key=times.__getitem__, default=None)
         late = []

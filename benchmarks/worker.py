@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 import traceback
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from importlib import import_module
 from multiprocessing import get_context
@@ -18,7 +19,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks.runners import Runner
-from benchmarks.workloads import WORKLOADS, leaves
+from benchmarks.workloads import Case, leaves
 
 CHECKED_STEPS = 5
 SAMPLE_SECONDS = 0.002  # short calls are timed in batches this long
@@ -51,12 +52,12 @@ class Probe:
         self.scope = ExitStack()
         self.calls = 0
 
-    def load(self, runner: Runner, workload: str, seed: int, device: str, environment: dict[str, str]) -> None:
+    def load(self, runner: Runner, make_case: Callable[[], Case], device: str, environment: dict[str, str]) -> None:
         os.environ.update(environment)
         self.runner, self.device = runner, device
         sys.dont_write_bytecode = False  # or each first call would pay to parse the modules that it loads
         self.framework = import_quietly(f"benchmarks.frameworks.{runner.framework}")
-        self.case = WORKLOADS[workload].case(seed, device)
+        self.case = make_case()
         self.memory_at_start = memory("VmRSS")
 
     def first_call(self) -> float:

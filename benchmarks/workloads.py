@@ -16,6 +16,7 @@ import numpy as np
 
 LEARNING_RATE = 1e-3
 BATCHES = 16
+SCALES = {"small": 0.1, "usual": 1, "large": 10}  # multiples of the work
 ADAM_BYTES = 24  # for each weight: it and its two moments are read and written
 
 Layer = dict[str, np.ndarray]
@@ -39,6 +40,7 @@ class Case:
     params: Any = None
     batches: tuple[tuple[np.ndarray, np.ndarray], ...] = ()
     options: dict[str, int] = field(default_factory=dict)  # keyword arguments of the program
+    tolerance: float = 1e-4
 
     @property
     def is_training(self) -> bool:
@@ -52,13 +54,13 @@ class Case:
 class Draw:
     """Sizes and float32 arrays from a seed."""
 
-    def __init__(self, seed: int, name: str, device: str) -> None:
+    def __init__(self, seed: int, name: str, device: str, scale: str = "usual") -> None:
         self.rng = np.random.default_rng([seed, zlib.crc32(name.encode())])
-        self.on_gpu = device == "gpu"
+        self.on_gpu, self.work = device == "gpu", SCALES[scale]
 
-    def size(self, low: int, high: int, gpu: int = 1) -> int:
-        """A size from low to high, which is `gpu` times as large on a GPU."""
-        return int(self.rng.integers(low, high + 1)) * (gpu if self.on_gpu else 1)
+    def size(self, low: int, high: int, gpu: int = 1, grows: float = 0) -> int:
+        """A size from low to high, which is `gpu` times as large on a GPU, and `grows` as that power of the work."""
+        return max(1, round(int(self.rng.integers(low, high + 1)) * self.work**grows)) * (gpu if self.on_gpu else 1)
 
     def normal(self, *shape: int, scale: float = 1.0) -> np.ndarray:
         values = self.rng.standard_normal(shape, dtype=np.float32)
@@ -70,6 +72,17 @@ class Draw:
 
     def norm(self, width: int) -> Layer:
         return {"scale": 1 + self.normal(width, scale=0.02), "bias": self.normal(width, scale=0.02)}
+
+    def block(self, width: int) -> dict[str, Layer]:
+        """Of a transformer."""
+        return {
+            "attention_norm": self.norm(width),
+            "qkv": self.linear(width, 3 * width),
+            "out": self.linear(width, width),
+            "mlp_norm": self.norm(width),
+            "up": self.linear(width, 4 * width),
+            "down": self.linear(4 * width, width),
+        }
 
     def labelled(self, batch: int, *shape: int, classes: int) -> tuple[tuple[np.ndarray, np.ndarray], ...]:
         """Batches with something to learn, so that a wrong update shows in the loss."""
@@ -85,16 +98,16 @@ class Workload:
     large: bool  # has enough work for several threads
     draw: Callable[[Draw], Case]
 
-    def case(self, seed: int, device: str = "cpu") -> Case:
-        return self.draw(Draw(seed, self.name, device))
+    def case(self, seed: int, device: str = "cpu", scale: str = "usual") -> Case:
+        return self.draw(Draw(seed, self.name, device, scale))
 
 
 WORKLOADS: dict[str, Workload] = {}
 
 
-def workload(suite: str, large: bool = True) -> Callable[[Callable[[Draw], Case]], Callable[[Draw], Case]]:
+def workload(suite: str, large: bool = True, into: dict[str, Workload] = WORKLOADS) -> Callable[..., Any]:
     def register(draw: Callable[[Draw], Case]) -> Callable[[Draw], Case]:
-        WORKLOADS[draw.__name__] = Workload(draw.__name__, suite, large, draw)
+        into[draw.__name__] = Workload(draw.__name__, suite, large, draw)
         return draw
 
     return register
@@ -125,33 +138,33 @@ def training_flops(forward: list[int]) -> int:
 
 @workload("core", large=False)
 def tiny_op(draw: Draw) -> Case:
-    n = draw.size(9, 31)
+    n = draw.size(9, 31, grows=1)
     return Case("add", f"{n}", n, 12 * n, (draw.normal(n), draw.normal(n)))
 
 
 @workload("core")
 def elementwise(draw: Draw) -> Case:
-    rows, columns = draw.size(1000, 1400, gpu=16), draw.size(700, 1000, gpu=4)
+    rows, columns = draw.size(1000, 1400, gpu=16, grows=1), draw.size(700, 1000, gpu=4)
     inputs = tuple(draw.normal(rows, columns) for _ in range(3))
     return Case("elementwise", f"{rows}x{columns}", 10 * rows * columns, 16 * rows * columns, inputs)
 
 
 @workload("core")
 def softmax(draw: Draw) -> Case:
-    rows, columns = draw.size(1800, 2600, gpu=32), draw.size(300, 700, gpu=2)
+    rows, columns = draw.size(1800, 2600, gpu=32, grows=1), draw.size(300, 700, gpu=2)
     x = draw.normal(rows, columns, scale=3)
     return Case("softmax", f"{rows}x{columns}", 5 * x.size, 2 * x.nbytes, (x,))
 
 
 @workload("core")
 def layer_norm(draw: Draw) -> Case:
-    rows, columns = draw.size(1800, 2600, gpu=32), draw.size(300, 800, gpu=2)
+    rows, columns = draw.size(1800, 2600, gpu=32, grows=1), draw.size(300, 800, gpu=2)
     x = draw.normal(rows, columns)
     return Case("layer_norm", f"{rows}x{columns}", 7 * x.size, 2 * x.nbytes, (x, draw.norm(columns)))
 
 
 def matmul(draw: Draw, low: int, high: int, gpu: int) -> Case:
-    m, k, n = (draw.size(low, high, gpu) for _ in range(3))
+    m, k, n = (draw.size(low, high, gpu, grows=1 / 3) for _ in range(3))
     inputs = draw.normal(m, k), draw.normal(k, n)
     return Case("matmul", f"{m}x{k} @ {k}x{n}", 2 * m * k * n, 4 * (m * k + k * n + m * n), inputs)
 
@@ -169,7 +182,7 @@ def matmul_large(draw: Draw) -> Case:
 @workload("core")
 def broadcast_reduce(draw: Draw) -> Case:
     """The squared distance from each point to the nearest centre."""
-    points, centres, width = draw.size(900, 1300, gpu=16), draw.size(150, 250, gpu=4), draw.size(20, 44)
+    points, centres, width = draw.size(900, 1300, gpu=16, grows=1), draw.size(150, 250, gpu=4), draw.size(20, 44)
     inputs = draw.normal(points, width), draw.normal(centres, width)
     sizes = f"{points} points, {centres} centres, width {width}"
     return Case("nearest", sizes, 3 * points * centres * width, 4 * ((points + centres) * width + points), inputs)
@@ -189,36 +202,26 @@ def mlp(draw: Draw, batch: int, widths: list[int]) -> Case:
 
 @workload("core", large=False)
 def mlp_small(draw: Draw) -> Case:
-    return mlp(draw, draw.size(24, 48, gpu=4), [*(draw.size(40, 100, gpu=2) for _ in range(3)), 10])
+    return mlp(draw, draw.size(24, 48, gpu=4, grows=1), [*(draw.size(40, 100, gpu=2) for _ in range(3)), 10])
 
 
 @workload("core")
 def mlp_large(draw: Draw) -> Case:
     widths = [draw.size(700, 850, gpu=2), draw.size(450, 650, gpu=4), draw.size(450, 650, gpu=4), 10]
-    return mlp(draw, draw.size(200, 300, gpu=8), widths)
+    return mlp(draw, draw.size(200, 300, gpu=8, grows=1), widths)
 
 
 @workload("core")
 def transformer(draw: Draw) -> Case:
     """A pre-norm GPT on the characters of Python's language reference."""
-    batch, context = draw.size(16, 24, gpu=2), draw.size(64, 100, gpu=3)
+    batch, context = draw.size(16, 24, gpu=2, grows=1), draw.size(64, 100, gpu=3)
     layers, heads = 4, draw.size(4, 4, gpu=2)
     width = heads * 4 * draw.size(7, 9, gpu=2)
     characters, text = np.unique(list("".join(topics.values())[:100_000]), return_inverse=True)
     params = {
         "tokens": draw.normal(len(characters), width, scale=0.1),
         "positions": draw.normal(context, width, scale=0.1),
-        "blocks": [
-            {
-                "attention_norm": draw.norm(width),
-                "qkv": draw.linear(width, 3 * width),
-                "out": draw.linear(width, width),
-                "mlp_norm": draw.norm(width),
-                "up": draw.linear(width, 4 * width),
-                "down": draw.linear(4 * width, width),
-            }
-            for _ in range(layers)
-        ],
+        "blocks": [draw.block(width) for _ in range(layers)],
         "norm": draw.norm(width),
         "head": draw.linear(width, len(characters)),
     }
@@ -239,7 +242,7 @@ def transformer(draw: Draw) -> Case:
 @workload("library")
 def cnn(draw: Draw) -> Case:
     """Two rounds of 3x3 convolution, relu and 2x2 pooling, then a linear layer. Images are NHWC, filters HWIO."""
-    batch, side = draw.size(40, 72, gpu=8), 4 * draw.size(6, 8, gpu=2)
+    batch, side = draw.size(40, 72, gpu=8, grows=1), 4 * draw.size(6, 8, gpu=2)
     first, second = draw.size(20, 36, gpu=2), draw.size(40, 72, gpu=2)
     convolutions = [draw.linear(3, 3, 3, first), draw.linear(3, 3, first, second)]
     params = {"convolutions": convolutions, "head": draw.linear((side // 4) ** 2 * second, 10)}
@@ -256,7 +259,7 @@ def cnn(draw: Draw) -> Case:
 
 @workload("library", large=False)
 def matmul_loop(draw: Draw) -> Case:
-    rows, n, repeats = draw.size(5, 12), draw.size(10, 24), 10 * draw.size(20, 40)
+    rows, n, repeats = draw.size(5, 12), draw.size(10, 24), 10 * draw.size(20, 40, grows=1)
     # A rotation neither shrinks the state nor magnifies rounding errors, so the result depends on every iteration.
     rotation = np.linalg.qr(draw.normal(n, n)).Q
     inputs = draw.normal(rows, n), rotation
@@ -267,14 +270,15 @@ def matmul_loop(draw: Draw) -> Case:
 @workload("library")
 def stencil_loop(draw: Draw) -> Case:
     """Heat spreads over a plate whose edges are held at zero."""
-    rows, columns, repeats = draw.size(400, 600, gpu=8), draw.size(400, 600, gpu=8), 10 * draw.size(4, 8)
+    rows, columns = (draw.size(400, 600, gpu=8, grows=0.5) for _ in range(2))
+    repeats = 10 * draw.size(4, 8)
     plate = draw.normal(rows, columns)
     return Case("diffuse", f"{rows}x{columns}, {repeats} times", 7 * plate.size, 2 * plate.nbytes, (plate,), repeats)
 
 
 @workload("library")
 def per_example_grads(draw: Draw) -> Case:
-    batch, widths = draw.size(80, 140, gpu=8), [draw.size(70, 130, gpu=2), draw.size(70, 130, gpu=2), 10]
+    batch, widths = draw.size(80, 140, gpu=8, grows=1), [draw.size(70, 130, gpu=2), draw.size(70, 130, gpu=2), 10]
     params = [draw.linear(*shape) for shape in pairwise(widths)]
     x, y = draw.labelled(batch, widths[0], classes=10)[0]
     sizes = f"batch {batch}, widths {'-'.join(map(str, widths))}"

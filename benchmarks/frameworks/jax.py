@@ -12,7 +12,7 @@ import numpy as np
 import optax
 from jax import Array
 
-from benchmarks.workloads import LEARNING_RATE, Case, map_arrays
+from benchmarks.workloads import LEARNING_RATE, Case, leaves, map_arrays
 
 
 @contextmanager
@@ -33,6 +33,7 @@ def to_numpy(tensor: Array) -> np.ndarray:
 def prepare(case: Case, mode: str, device: str) -> Callable[[], Any]:
     # Training steps gain from being queued while the last one runs. Other calls are quicker on the caller's thread.
     jax.config.update("jax_cpu_enable_async_dispatch", case.is_training)
+    jax.config.update("jax_enable_x64", any(array.dtype == np.float64 for array in leaves(case.inputs)))
     program = case.bind(globals())
     if not case.is_training:
         function = repeated(program, case.repeats) if case.repeats else program
@@ -129,3 +130,116 @@ def diffuse(u: Array) -> Array:
 
 def per_example_grads(params: Any, x: Array, y: Array) -> Any:
     return jax.vmap(jax.grad(mlp_loss), in_axes=(None, 0, 0))(params, x[:, None], y[:, None])
+
+
+def total(x: Array, axis: int) -> Array:
+    return x.sum(axis)
+
+
+def greatest(x: Array, axis: int) -> Array:
+    return x.max(axis)
+
+
+def standardize(x: Array) -> Array:
+    return (x - x.mean(0)) / x.std(0)
+
+
+def add_transposed(a: Array, b: Array) -> Array:
+    return a + b.T
+
+
+def haar(x: Array) -> Array:
+    return (x[::2, ::2] - x[::2, 1::2] - x[1::2, ::2] + x[1::2, 1::2]) / 2
+
+
+def gram(a: Array, b: Array) -> Array:
+    return a.T @ b
+
+
+apply = matmul
+
+
+def gravity(places: Array, masses: Array) -> Array:
+    gaps = places[None] - places[:, None]
+    squares = (gaps * gaps).sum(-1) + 0.01
+    return (gaps * (masses / (squares * jnp.sqrt(squares)))[..., None]).sum(1)
+
+
+def infer(x: Array, params: Any) -> Array:
+    for layer in params:
+        x = jax.nn.relu(linear(x, layer))
+    return x.astype(jnp.float32)
+
+
+def bucket(keys: Array) -> Array:
+    for _ in range(2):
+        keys = (keys ^ keys >> 16) * 0x45D9F3B
+    return (keys ^ keys >> 16) % 1009
+
+
+def embedding_grad(vectors: Array, ids: Array) -> Array:
+    return jax.grad(lambda table: jnp.tanh(table[ids].mean(1)).sum())(vectors)
+
+
+def attend(*qkv: Array) -> Array:
+    return jax.nn.dot_product_attention(*[x.swapaxes(1, 2) for x in qkv], is_causal=True).swapaxes(1, 2)
+
+
+def attention_grads(*qkv: Array) -> Any:
+    return jax.grad(lambda qkv: jnp.square(attend(*qkv)).sum())(qkv)
+
+
+def depthwise(x: Array, w: Array) -> Array:
+    layout = {"dimension_numbers": ("NHWC", "HWIO", "NHWC"), "feature_group_count": x.shape[-1]}
+    return jax.nn.relu(jax.lax.conv_general_dilated(x, w, (1, 1), "SAME", **layout))
+
+
+def lstm(xs: Array, w: Array, u: Array, bias: Array) -> Array:
+    def step(state: Any, x: Array) -> Any:
+        admit, forget, candidate, output = jnp.split(x @ w.T + state[0] @ u.T + bias, 4, -1)
+        c = jax.nn.sigmoid(forget) * state[1] + jax.nn.sigmoid(admit) * jnp.tanh(candidate)
+        h = jax.nn.sigmoid(output) * jnp.tanh(c)
+        return (h, c), h
+
+    return jax.lax.scan(step, (jnp.zeros_like(xs[0]), jnp.zeros_like(xs[0])), xs)[1]
+
+
+def k_means(centres: Array, points: Array) -> Array:
+    members = jax.nn.one_hot(((centres * centres).sum(1) - 2 * (points @ centres.T)).argmin(1), len(centres))
+    return members.T @ points / members.sum(0)[:, None]
+
+
+def highest_price(prices: Array, steps: int) -> Array:
+    def step(state: Any, key: Array) -> Any:
+        prices = state[0] * jnp.exp(0.001 + 0.03 * jax.random.normal(key, state[0].shape))
+        return (prices, jnp.maximum(state[1], prices)), None
+
+    return jax.lax.scan(step, (prices, prices), jax.random.split(jax.random.key(0), steps))[0][1].mean()
+
+
+def hessian_vector(x: Array, y: Array, params: Any, direction: Any) -> Any:
+    def loss(params: Any) -> Array:
+        return jnp.square(linear(jnp.tanh(linear(x, params[0])), params[1]) - y).mean()
+
+    return jax.jvp(jax.grad(loss), (params,), (direction,))[1]
+
+
+def decode(state: Any, params: Any) -> Any:
+    token, position, old_caches = state
+    x, (heads, context, width), caches = params["tokens"][token], old_caches[0][0].shape, []
+    for block, cache in zip(params["blocks"], old_caches, strict=True):
+        q, *new = linear(layer_norm(x, block["attention_norm"]), block["qkv"]).reshape(3, heads, 1, -1)
+        keys, values = (jax.lax.dynamic_update_slice_in_dim(*pair, position[0], 1) for pair in zip(cache, new))  # noqa: B905
+        caches.append([keys, values])
+        mixed = jax.nn.softmax(q @ keys.mT * width**-0.5, where=jnp.arange(context) <= position) @ values
+        x = x + linear(mixed.reshape(x.shape), block["out"])
+        hidden = jax.nn.gelu(linear(layer_norm(x, block["mlp_norm"]), block["up"]), approximate=False)
+        x = x + linear(hidden, block["down"])
+    return linear(x, params["head"]).argmax(-1), position + 1, caches
+
+
+def deep_and_thin(x: Array, layers: Any) -> Array:
+    for layer in layers:
+        h = jnp.tanh(linear(x, layer))
+        x = x + 0.1 * (h - h.mean(-1, keepdims=True))
+    return x

@@ -113,3 +113,111 @@ def diffuse(u: Tensor) -> Tensor:
 
 def per_example_grads(params: Any, x: Tensor, y: Tensor) -> Any:
     return pt.vmap(lambda row, label: pt.grad(mlp_loss)(params, row[None], label[None]))(x, y)
+
+
+def total(x: Tensor, axis: int) -> Tensor:
+    return pt.sum(x, axis)
+
+
+def greatest(x: Tensor, axis: int) -> Tensor:
+    return pt.max(x, axis)
+
+
+def standardize(x: Tensor) -> Tensor:
+    return (x - pt.mean(x, 0)) / pt.std(x, 0)
+
+
+def add_transposed(a: Tensor, b: Tensor) -> Tensor:
+    return a + b.T
+
+
+def haar(x: Tensor) -> Tensor:
+    return (x[::2, ::2] - x[::2, 1::2] - x[1::2, ::2] + x[1::2, 1::2]) / 2
+
+
+def gram(a: Tensor, b: Tensor) -> Tensor:
+    return a.T @ b
+
+
+apply = matmul
+
+
+def gravity(places: Tensor, masses: Tensor) -> Tensor:
+    gaps = places[None] - places[:, None]
+    squares = pt.sum(gaps * gaps, -1) + 0.01
+    return pt.sum(gaps * (masses / (squares * pt.sqrt(squares)))[..., None], 1)
+
+
+def infer(x: Tensor, params: Any) -> Tensor:
+    for layer in params:
+        x = pt.nn.relu(linear(x, layer))
+    return x.astype(pt.float32)
+
+
+def bucket(keys: Tensor) -> Tensor:
+    for _ in range(2):
+        keys = (keys ^ keys >> 16) * 0x45D9F3B
+    return (keys ^ keys >> 16) % 1009
+
+
+def embedding_grad(vectors: Tensor, ids: Tensor) -> Tensor:
+    return pt.grad(lambda table: pt.sum(pt.tanh(pt.mean(pt.nn.embedding(ids, table), 1))))(vectors)
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    return pt.nn.attention(q, k, v, causal=True)
+
+
+def attention_grads(*qkv: Tensor) -> Any:
+    return pt.grad(lambda qkv: pt.sum(pt.square(attend(*qkv))))(qkv)
+
+
+def depthwise(x: Tensor, w: Tensor) -> Tensor:
+    return pt.nn.relu(pt.nn.conv2d(x, w, groups=x.shape[-1]))
+
+
+def lstm(xs: Tensor, w: Tensor, u: Tensor, bias: Tensor) -> Tensor:
+    def step(state: Any, x: Tensor) -> Any:
+        h, c = pt.nn.lstm_cell(x, *state, w.T, u.T, bias)
+        return (h, c), h
+
+    return pt.scan(step, (pt.zeros_like(xs[0]), pt.zeros_like(xs[0])), xs)[1]
+
+
+def k_means(centres: Tensor, points: Tensor) -> Tensor:
+    members = pt.nn.one_hot(pt.argmin(pt.sum(centres * centres, 1) - 2 * (points @ centres.T), 1), len(centres))
+    return members.T @ points / pt.sum(members, 0)[:, None]
+
+
+def highest_price(prices: Tensor, steps: int) -> Tensor:
+    def step(state: Any) -> Any:
+        prices = state[0] * pt.exp(0.001 + 0.03 * pt.random.normal(state[0].shape))
+        return prices, pt.maximum(state[1], prices)
+
+    return pt.mean(repeated(step, steps)((prices, prices))[1])
+
+
+def hessian_vector(x: Tensor, y: Tensor, params: Any, direction: Any) -> Any:
+    def loss(params: Any) -> Tensor:
+        return pt.nn.mse_loss(linear(pt.tanh(linear(x, params[0])), params[1]), y)
+
+    return pt.jvp(pt.grad(loss), (params,), (direction,))[1]
+
+
+def decode(state: Any, params: Any) -> Any:
+    token, position, caches = state
+    x, (heads, context, _) = params["tokens"][token], caches[0][0].shape
+    for block, (keys, values) in zip(params["blocks"], caches, strict=True):
+        q, k, v = linear(layer_norm(x, block["attention_norm"]), block["qkv"]).reshape(3, heads, 1, -1)
+        keys[:, position], values[:, position] = k, v
+        mixed = pt.nn.attention(q, keys, values, mask=pt.arange(context) <= position)
+        x = x + linear(mixed.reshape(x.shape), block["out"])
+        x = x + linear(pt.nn.gelu(linear(layer_norm(x, block["mlp_norm"]), block["up"])), block["down"])
+    return pt.argmax(linear(x, params["head"]), -1).astype(pt.int32), position + 1, caches
+
+
+def deep_and_thin(x: Tensor, layers: Any) -> Tensor:
+    for layer in layers:
+        h = pt.tanh(linear(x, layer))
+        x = x + 0.1 * (h - pt.mean(h, -1, keepdims=True))
+    return x

@@ -152,3 +152,129 @@ def per_example_grads(params: Any, x: Tensor, y: Tensor) -> Any:
         return tape.gradient(loss, params)
 
     return tf.vectorized_map(grads, (x[:, None], y[:, None]))
+
+
+def total(x: Tensor, axis: int) -> Tensor:
+    return tf.reduce_sum(x, axis)
+
+
+def greatest(x: Tensor, axis: int) -> Tensor:
+    return tf.reduce_max(x, axis)
+
+
+def standardize(x: Tensor) -> Tensor:
+    mean, variance = tf.nn.moments(x, axes=[0])
+    return (x - mean) / tf.sqrt(variance)
+
+
+def add_transposed(a: Tensor, b: Tensor) -> Tensor:
+    return a + tf.transpose(b)
+
+
+def haar(x: Tensor) -> Tensor:
+    return (x[::2, ::2] - x[::2, 1::2] - x[1::2, ::2] + x[1::2, 1::2]) / 2
+
+
+def gram(a: Tensor, b: Tensor) -> Tensor:
+    return tf.matmul(a, b, transpose_a=True)
+
+
+def apply(a: Tensor, x: Tensor) -> Tensor:
+    return tf.linalg.matvec(a, x)
+
+
+def gravity(places: Tensor, masses: Tensor) -> Tensor:
+    gaps = places[None] - places[:, None]
+    squares = tf.reduce_sum(gaps * gaps, -1) + 0.01
+    return tf.reduce_sum(gaps * (masses / (squares * tf.sqrt(squares)))[..., None], 1)
+
+
+def infer(x: Tensor, params: Any) -> Tensor:
+    for layer in params:
+        x = tf.nn.relu(linear(x, layer))
+    return tf.cast(x, tf.float32)
+
+
+def bucket(keys: Tensor) -> Tensor:
+    for _ in range(2):
+        keys = (keys ^ tf.bitwise.right_shift(keys, 16)) * 0x45D9F3B
+    return (keys ^ tf.bitwise.right_shift(keys, 16)) % 1009
+
+
+def gradient(loss: Callable[[Any], Tensor], at: Any) -> Any:
+    with tf.GradientTape() as tape:
+        tape.watch(at)
+        value = loss(at)
+    return tape.gradient(value, at)
+
+
+def embedding_grad(vectors: Tensor, ids: Tensor) -> Tensor:
+    slices = gradient(lambda table: tf.reduce_sum(tf.tanh(tf.reduce_mean(tf.gather(table, ids), 1))), vectors)
+    return tf.convert_to_tensor(slices)
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, seen: Tensor | None = None) -> Tensor:
+    seen = tf.range(k.shape[-2]) <= tf.range(q.shape[-2])[:, None] if seen is None else seen
+    return tf.nn.softmax(tf.where(seen, tf.matmul(q / math.sqrt(q.shape[-1]), k, transpose_b=True), -1e30)) @ v
+
+
+def attention_grads(*qkv: Tensor) -> Any:
+    return gradient(lambda qkv: tf.reduce_sum(tf.square(attend(*qkv))), qkv)
+
+
+def depthwise(x: Tensor, w: Tensor) -> Tensor:
+    return tf.nn.relu(tf.nn.depthwise_conv2d(x, tf.reshape(w, (3, 3, -1, 1)), (1, 1, 1, 1), "SAME"))
+
+
+def lstm(xs: Tensor, w: Tensor, u: Tensor, bias: Tensor) -> Tensor:
+    def step(state: Any, x: Tensor) -> Any:
+        gates = tf.matmul(x, w, transpose_b=True) + tf.matmul(state[0], u, transpose_b=True) + bias
+        admit, forget, candidate, output = tf.split(gates, 4, -1)
+        c = tf.sigmoid(forget) * state[1] + tf.sigmoid(admit) * tf.tanh(candidate)
+        return tf.sigmoid(output) * tf.tanh(c), c
+
+    return tf.scan(step, xs, (tf.zeros_like(xs[0]), tf.zeros_like(xs[0])))[0]
+
+
+def k_means(centres: Tensor, points: Tensor) -> Tensor:
+    closest = tf.argmin(tf.reduce_sum(centres * centres, 1) - 2 * tf.matmul(points, centres, transpose_b=True), 1)
+    return tf.math.unsorted_segment_mean(points, closest, centres.shape[0])
+
+
+def highest_price(prices: Tensor, steps: int) -> Tensor:
+    def step(state: Any) -> Any:
+        prices = state[0] * tf.exp(0.001 + 0.03 * tf.random.normal(state[0].shape))
+        return prices, tf.maximum(state[1], prices)
+
+    return tf.reduce_mean(repeated(step, steps)((prices, prices))[1])
+
+
+def hessian_vector(x: Tensor, y: Tensor, params: Any, direction: Any) -> Any:
+    def loss(params: Any) -> Tensor:
+        return tf.reduce_mean(tf.square(linear(tf.tanh(linear(x, params[0])), params[1]) - y))
+
+    def slope(params: Any) -> Tensor:
+        pairs = zip(leaves(gradient(loss, params)), leaves(direction), strict=True)
+        return tf.add_n([tf.reduce_sum(grad * step) for grad, step in pairs])
+
+    return gradient(slope, params)
+
+
+def decode(state: Any, params: Any) -> Any:
+    token, position, old_caches = state
+    x, (heads, context, _), caches = tf.gather(params["tokens"], token), old_caches[0][0].shape, []
+    places = tf.stack([tf.range(heads), tf.tile(position, [heads])], 1)
+    for block, cache in zip(params["blocks"], old_caches, strict=True):
+        q, *new = tf.unstack(tf.reshape(linear(layer_norm(x, block["attention_norm"]), block["qkv"]), (3, heads, -1)))
+        caches.append([tf.tensor_scatter_nd_update(old, places, row) for old, row in zip(cache, new, strict=True)])
+        mixed = attend(q[:, None], *caches[-1], tf.range(context) <= position)
+        x = x + linear(tf.reshape(mixed, x.shape), block["out"])
+        x = x + linear(tf.nn.gelu(linear(layer_norm(x, block["mlp_norm"]), block["up"])), block["down"])
+    return tf.argmax(linear(x, params["head"]), -1, tf.int32), position + 1, caches
+
+
+def deep_and_thin(x: Tensor, layers: Any) -> Tensor:
+    for layer in layers:
+        h = tf.tanh(linear(x, layer))
+        x = x + 0.1 * (h - tf.reduce_mean(h, -1, keepdims=True))
+    return x

@@ -41,7 +41,7 @@ def prepare(case: Case, mode: str, device: str) -> Callable[[], Any]:
 
     def fixed(array: np.ndarray) -> Tensor:
         """A tensor that a CUDA graph may use where it lies, without a copy."""
-        value = tensor(array)
+        value = tensor(array.astype(np.float32)).bfloat16() if array.dtype.name == "bfloat16" else tensor(array)
         if compiled and on_gpu:
             torch._dynamo.mark_static_address(value)
         return value
@@ -165,3 +165,125 @@ def diffuse(u: Tensor) -> Tensor:
 
 def per_example_grads(params: Any, x: Tensor, y: Tensor) -> Any:
     return torch.vmap(torch.func.grad(mlp_loss), in_dims=(None, 0, 0))(params, x[:, None], y[:, None])
+
+
+def total(x: Tensor, axis: int) -> Tensor:
+    return x.sum(axis)
+
+
+def greatest(x: Tensor, axis: int) -> Tensor:
+    return x.amax(axis)
+
+
+def standardize(x: Tensor) -> Tensor:
+    return (x - x.mean(0)) / x.std(0, correction=0)
+
+
+def add_transposed(a: Tensor, b: Tensor) -> Tensor:
+    return a + b.T
+
+
+def haar(x: Tensor) -> Tensor:
+    return (x[::2, ::2] - x[::2, 1::2] - x[1::2, ::2] + x[1::2, 1::2]) / 2
+
+
+def gram(a: Tensor, b: Tensor) -> Tensor:
+    return a.T @ b
+
+
+apply = matmul
+
+
+def gravity(places: Tensor, masses: Tensor) -> Tensor:
+    gaps = places[None] - places[:, None]
+    squares = (gaps * gaps).sum(-1) + 0.01
+    return (gaps * (masses / (squares * squares.sqrt()))[..., None]).sum(1)
+
+
+def infer(x: Tensor, params: Any) -> Tensor:
+    for layer in params:
+        x = F.relu(linear(x, layer))
+    return x.float()
+
+
+def bucket(keys: Tensor) -> Tensor:
+    for _ in range(2):
+        keys = (keys ^ keys >> 16) * 0x45D9F3B
+    return (keys ^ keys >> 16) % 1009
+
+
+def gradient(loss: Callable[[Any], Tensor], at: Any) -> Any:
+    """Eagerly, autograd is quicker than `torch.func`, but only that can be compiled whole."""
+    if torch.compiler.is_compiling():
+        return torch.func.grad(loss)(at)
+    at = map_arrays(lambda tensor: tensor.detach().requires_grad_(), at)
+    loss(at).backward()
+    return map_arrays(lambda tensor: tensor.grad, at)
+
+
+def embedding_grad(vectors: Tensor, ids: Tensor) -> Tensor:
+    return gradient(lambda table: F.embedding(ids, table).mean(1).tanh().sum(), vectors)
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    return F.scaled_dot_product_attention(q, k, v, is_causal=True)
+
+
+def attention_grads(*qkv: Tensor) -> Any:
+    return gradient(lambda qkv: attend(*qkv).square().sum(), qkv)
+
+
+def depthwise(x: Tensor, w: Tensor) -> Tensor:
+    return F.relu(F.conv2d(x.permute(0, 3, 1, 2), w.permute(3, 2, 0, 1), None, 1, 1, 1, x.shape[-1])).permute(
+        0, 2, 3, 1
+    )
+
+
+def lstm(xs: Tensor, w: Tensor, u: Tensor, bias: Tensor) -> Tensor:
+    """The fused op under `nn.LSTM`."""
+    start = torch.zeros_like(xs[:1])
+    with torch.no_grad():
+        return torch.lstm(xs, (start, start), (w, u, bias, torch.zeros_like(bias)), True, 1, 0.0, False, False, False)[
+            0
+        ]
+
+
+def k_means(centres: Tensor, points: Tensor) -> Tensor:
+    closest = torch.addmm((centres * centres).sum(1), points, centres.T, alpha=-2).min(1).indices
+    members = torch.zeros(len(points), len(centres), device=points.device).scatter_(1, closest[:, None], 1.0)
+    return members.T @ points / members.sum(0)[:, None]
+
+
+def highest_price(prices: Tensor, steps: int) -> Tensor:
+    highest = prices
+    for _ in range(steps):
+        prices = prices * torch.exp(0.001 + 0.03 * torch.randn_like(prices))
+        highest = torch.maximum(highest, prices)
+    return highest.mean()
+
+
+def hessian_vector(x: Tensor, y: Tensor, params: Any, direction: Any) -> Any:
+    def loss(params: Any) -> Tensor:
+        return (linear(torch.tanh(linear(x, params[0])), params[1]) - y).square().mean()
+
+    return torch.func.jvp(torch.func.grad(loss), (params,), (direction,))[1]
+
+
+def decode(state: Any, params: Any) -> Any:
+    token, position, caches = state
+    x, (heads, context, _) = params["tokens"][token], caches[0][0].shape
+    seen = torch.arange(context, device=x.device)[None] <= position
+    for block, (keys, values) in zip(params["blocks"], caches, strict=True):
+        q, k, v = linear(layer_norm(x, block["attention_norm"]), block["qkv"]).view(3, heads, 1, -1).unbind()
+        keys[:, position], values[:, position] = k, v
+        mixed = F.scaled_dot_product_attention(q[None], keys[None], values[None], seen)
+        x = x + linear(mixed.reshape(x.shape), block["out"])
+        x = x + linear(F.gelu(linear(layer_norm(x, block["mlp_norm"]), block["up"])), block["down"])
+    return linear(x, params["head"]).argmax(-1).int(), position + 1, caches
+
+
+def deep_and_thin(x: Tensor, layers: Any) -> Tensor:
+    for layer in layers:
+        h = torch.tanh(linear(x, layer))
+        x = x + 0.1 * (h - h.mean(-1, keepdim=True))
+    return x
