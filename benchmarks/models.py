@@ -5,10 +5,8 @@ Each measurement has a process of its own. The models are fetched, or exported f
 
 import argparse
 import multiprocessing
-import os
 import statistics
 import sys
-import tempfile
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
@@ -122,13 +120,15 @@ def alone(fn: Callable[..., Any], *args: Any) -> Any:
 
 
 def main() -> None:
+    from platformdirs import user_cache_path
+
     from plait.devices.cpu.threads import thread_count
 
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", choices=NAMES, default=NAMES)
     parser.add_argument("--batches", nargs="+", type=int, default=[1, 16])
     parser.add_argument("--seconds", type=float, default=3, help="for how long to repeat each inference")
-    parser.add_argument("--folder", type=Path, default=Path(tempfile.gettempdir(), f"plait-models-{os.getuid()}"))
+    parser.add_argument("--folder", type=Path, default=user_cache_path("plait-benchmarks"))
     args, threads, ratios = parser.parse_args(), thread_count(), {}
     print(f"{threads} threads; texts have 128 tokens. Each pair is Plait, then ONNX Runtime.")
     print(f"{'model':<11}{'batch':>6}{'inference, ms':>20}{'speed':>8}{'peak, MiB':>15}{'first answer, s':>18}")

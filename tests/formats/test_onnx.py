@@ -140,6 +140,21 @@ def test_loops_stop_at_their_limit_or_condition(load, results, step, advance, is
         assert "totals" not in outputs or outputs["totals"].tolist() == totals
 
 
+@pytest.mark.parametrize(("most", "again", "expected"), [(2**63 - 1, "Less(new, limit)", 3), (4, "Identity(going)", 4)])
+def test_loops_with_constant_limits_stack_their_results(load, most, again, expected):
+    model = load(f"""g (float x) => (float[?] all) <int64 most = {{{most}}}, bool yes = {{1}}, float limit = {{5}}> {{
+        last, all = Loop(most, yes, x) <body = b (int64 i, bool going, float old) => (bool again, float new, float old)
+            {{ new = Add(old, old) again = {again} }}>
+    }}""")
+    assert result(model, 1).tolist() == [1, 2, 4, 8][:expected]
+
+
+def test_large_constants_are_not_computed_while_tracing(load):
+    model = load("""g (int64 x) => (int64[?] y) <int64 zero = {0}, int64 one = {1}, int64 many = {1000000000000}>
+        { r = Range(zero, many, one) y = Add(r, x) }""")
+    assert model.outputs["y"].shape == (10**12,)
+
+
 def test_functions_take_attributes_and_call_one_another(load):
     model = load("""g (float[n] x) => (float[n] y) { a = my.Twice<slope = 0.5>(x) y = my.Twice(a) }
         <domain: "my", opset_import: ["": 21, "my": 1]>

@@ -12,6 +12,7 @@ import pytest
 
 import plait as pt
 from benchmarks import models
+from plait.devices.cpu.native import Native
 
 onnx, onnxruntime = pytest.importorskip("onnx"), pytest.importorskip("onnxruntime")
 pytest.importorskip("huggingface_hub")
@@ -22,7 +23,7 @@ def assert_matches(result, expected):
 
 
 @pytest.mark.parametrize("name", models.NAMES)
-def test_one_compile_serves_eight_threads_and_every_size(name, tmp_path):
+def test_one_compile_serves_eight_threads_and_every_size(name, tmp_path, monkeypatch):
     folder = Path(os.environ.get("PLAIT_TEST_MODELS", tmp_path))
     for package in ("torch", "transformers", "onnxscript") * (name != "minilm" and not any(folder.glob(f"{name}.*"))):
         pytest.importorskip(package)
@@ -32,12 +33,12 @@ def test_one_compile_serves_eight_threads_and_every_size(name, tmp_path):
     given = [models.inputs(name, *sizes) for sizes in [(1, 1), (2, 7), (1, 40), (3, 16)]]
     expected = list(map(models.onnxruntime(path, 1), given))
     ours = models.plait(path, 1)
-    pt.context().clear_caches()
-    before = pt.context().cache_stats()["kernels"]
+    compiled, compile_ = [], Native.compile
+    monkeypatch.setattr(Native, "compile", lambda self, *args: compiled.append(self) or compile_(self, *args))
     with ThreadPoolExecutor(8) as threads:
         for result, wanted in zip(threads.map(ours, given * 4), expected * 4, strict=True):
             assert_matches(result, wanted)
-    assert pt.context().cache_stats()["kernels"] <= before + 1
+    assert len(compiled) == 1
 
 
 def test_an_imported_model_can_be_exported_again(tmp_path):

@@ -37,7 +37,7 @@ def recurrent(kind, gates, states, **choices):
 WINDOW = {"kernel_shape": [[3, 2]], "strides": [[2, 3]]}
 SAME = ["SAME_UPPER", "SAME_LOWER"]
 TRANSFORMS = ["half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric"]
-ZOOM = np.float32([1, 1, 0.6, 2.5])
+ZOOM, TIED = np.float32([[1, 1, 0.61, 2.5], [1, 1, 0.6, 1.2]])
 BYTES = np.random.default_rng(0).integers(0, 256, (6, 2, 3, 2), np.uint8)
 
 CASES = [
@@ -56,6 +56,7 @@ CASES = [
     ),
     *grid("Resize", [IMAGE, None, None, ints(3, 13)], mode=["linear", "cubic"], antialias=[0, 1], axes=[[2, 3]]),
     *grid("Resize", [IMAGE, None, np.float32([1, 1, 2, 3])], mode=["nearest", "linear"]),
+    *grid("Resize", [IMAGE, None, TIED], coordinate_transformation_mode=["asymmetric"], nearest_mode=["floor"]),
     *grid("Resize", [IMAGE, ZOOM], opset=10, mode=["nearest", "linear"]),
     *grid("Upsample", [IMAGE, np.float32([1, 1, 1.5, 2])], opset=9, mode=["nearest", "linear"]),
     *grid(

@@ -315,7 +315,7 @@ def _known_schema(domain: str, kind: str, opset: int) -> Any:
 
 
 @cache
-def _declared(schema: defs.OpSchema) -> dict[str, tuple[int, bool, AttributeProto]]:
+def _declared(schema: Any) -> dict[str, tuple[int, bool, AttributeProto]]:
     return {name: (a.type.value, a.required, a.default_value) for name, a in schema.attributes.items()}
 
 

@@ -116,7 +116,9 @@ class Reader(ExitStack):
         if not 0 <= offset <= offset + length <= end:
             raise InvalidArgument(f"{where} at bytes {offset} to {offset + length}, but that file has {end}")
         if size not in (None, length):
-            raise InvalidArgument(f"{where} in {length} bytes, but its shape needs {size}")
+            raise (DataLoss if IN_MODEL in fields else InvalidArgument)(
+                f"{where} in {length} bytes, but its shape needs {size}"
+            )
         file.seek(offset)
         return file.read(length)
 

@@ -5,8 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from plait.array.tensor import Tensor
 from plait.base.dims import Dim, Undecidable
 from plait.base.dtypes import DType
+from plait.base.errors import FailedPrecondition
+from plait.core.trace import trace
 from plait.formats.symbolic.values import Known, Value, tensor, untraced
 
 _SMALL = 1024  # elements
@@ -30,7 +33,13 @@ def is_symbolic(inputs: Sequence[Value]) -> bool:
 def computed(run: Run, inputs: Sequence[Value]) -> list[Known] | None:
     """The results for constant inputs, unless they are large."""
     with untraced():
-        results = [tensor(value) for value in run(inputs)]
+        try:  # traced first, so that nothing large is computed only to be dropped
+            graph, constants = trace(lambda: [tensor(value)._value for value in run(inputs)], [], records_lines=False)
+            if any(value.spec.size > _SMALL for value in graph.outputs):
+                return None
+            results = list(map(Tensor, graph.replay(constants)))
+        except FailedPrecondition:  # the shapes depend on the values
+            results = [tensor(value) for value in run(inputs)]
         return [Known(x.numpy()) for x in results] if all(x.size <= _SMALL for x in results) else None
 
 

@@ -86,7 +86,7 @@ class Builder:
 
     def expand(self, x: Wire, shape: Sequence[Dim]) -> Wire:
         if 0 in shape and all(isinstance(size, int) for size in shape):  # ONNX Runtime would optimize that Expand away
-            return self.constant(np.zeros(shape, x.dtype.dtype))  # type: ignore[arg-type]
+            return self.constant(np.zeros(shape, x.dtype.dtype))
         return self("Expand", x, list(shape))
 
     def constant(self, array: np.ndarray) -> Wire:
@@ -143,6 +143,6 @@ class Builder:
                 [described(wire.name, spec.with_dtype(wire.dtype)) for wire, spec in side]
                 for side in (zip(wires, inputs, strict=True), outputs)
             ]
-            return helper.make_graph(self.nodes, "body", *sides)
+            return helper.make_graph(self.nodes, "body", sides[0], sides[1])
         finally:
             self.nodes = outer

@@ -8,7 +8,7 @@ import numpy as np
 
 import plait as pt
 from plait.array.tensor import Tensor
-from plait.base.errors import FailedPrecondition, InvalidArgument
+from plait.base.errors import FailedPrecondition, InvalidArgument, OutOfRange, ResourceExhausted
 from plait.formats.onnx.body import Closure
 from plait.formats.onnx.operators.registry import Raw, operator
 from plait.formats.symbolic.sizes import fitted, is_negative
@@ -32,8 +32,8 @@ def branch(flag: Raw, *, then_branch: Closure, else_branch: Closure) -> tuple[Va
         return tuple((then_branch if _truth(flag) else else_branch)())
     try:
         return tuple(pt.cond(flag.reshape(()), lambda: _tensors(then_branch()), lambda: _tensors(else_branch())))
-    except (InvalidArgument, IndexError) as error:  # the branches differ in shape, or one is not meant for these inputs
-        raise FailedPrecondition(error.reason if isinstance(error, InvalidArgument) else str(error)) from None
+    except (InvalidArgument, OutOfRange) as error:  # the branches differ in shape, or one is not meant for these inputs
+        raise FailedPrecondition(error.reason or str(error)) from None
 
 
 @operator("Loop", folds=False)
@@ -41,7 +41,7 @@ def loop(limit: Raw = None, flag: Raw = None, *carries: Raw, body: Closure) -> t
     if is_tracing():
         try:
             return tuple(_native_loop(limit, flag, _tensors(carries), body))
-        except (InvalidArgument, FailedPrecondition):
+        except (InvalidArgument, FailedPrecondition, ResourceExhausted):
             pass  # shapes change from trip to trip, or the results grow until a condition holds
     most, trips = None if limit is None else only(numbers(limit)), []
     for trip in itertools.count() if most is None else range(most):
@@ -58,14 +58,14 @@ def loop(limit: Raw = None, flag: Raw = None, *carries: Raw, body: Closure) -> t
 
 
 def _counted_loop(count: Any, flag: Value, carries: list[Tensor], body: Closure) -> list[Tensor]:
-    def step(state: list[Tensor], trip: Tensor) -> tuple[list[Tensor], list[Tensor]]:
-        going, *results = body(trip, _TRUE, *state)
+    def step(state: list[Tensor], _: None) -> tuple[list[Tensor], list[Tensor]]:
+        going, *results = body(state[0], _TRUE, *state[1:])
         if flag is not None and not _truth(going):
             raise FailedPrecondition("it stops early")
-        return _tensors(results[: len(state)]), _tensors(results[len(state) :])
+        return [state[0] + 1, *_tensors(results[: len(carries)])], _tensors(results[len(carries) :])
 
-    final, stacked = pt.scan(step, carries, pt.arange(0 if is_negative(count) else count))
-    return [*final, *stacked]
+    final, stacked = pt.scan(step, [pt.zeros((), dtype=pt.int64), *carries], length=0 if is_negative(count) else count)
+    return [*final[1:], *stacked]
 
 
 def _native_loop(limit: Value, flag: Value, carries: list[Tensor], body: Closure) -> list[Tensor]:

@@ -70,8 +70,8 @@ def _scattered(x: Tensor, places: Sequence[Tensor], updates: Tensor, reduction: 
     def step(result: Tensor, item: tuple[list[Tensor], Tensor]) -> tuple[Tensor, None]:
         return _scattered(result, item[0], combine(_picked(result, item[0]), item[1]), "none"), None
 
-    count = dims.product(places[0].shape)
-    items = [place.reshape(count) for place in places], updates.reshape(count, *x.shape[len(places) :])
+    trips = dims.product(places[0].shape)
+    items = [place.reshape(trips) for place in places], updates.reshape(trips, *x.shape[len(places) :])
     return pt.scan(step, x, items)[0]
 
 

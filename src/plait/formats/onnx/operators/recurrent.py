@@ -70,7 +70,8 @@ def _recur(
     clip: float | None,
 ) -> tuple[Tensor, ...]:
     x, w, r, bias, lengths = inputs
-    x, *starts = (pt.moveaxis(each, 0, 1) if layout and each is not None else each for each in (x, *initial))
+    x = pt.moveaxis(x, 0, layout)
+    starts = [None if each is None else pt.moveaxis(each, 0, layout) for each in initial]
     (time, batch, _), sides, size = x.shape, 2 if direction == "bidirectional" else 1, r.shape[-1]
     if hidden_size not in (None, size) or w.shape[0] != sides:
         raise InvalidArgument(f"weights of shape {r.shape} do not suit its direction and hidden_size")

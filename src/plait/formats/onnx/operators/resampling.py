@@ -14,8 +14,9 @@ import plait as pt
 from plait.array.convert import as_axes
 from plait.array.creation import positions
 from plait.array.tensor import Tensor
-from plait.base import dtypes
+from plait.base import dims, dtypes
 from plait.base.dims import Dim
+from plait.base.dtypes import DType
 from plait.base.errors import InvalidArgument
 from plait.formats.onnx.operators.registry import Numbers, Sizes, operator
 from plait.formats.onnx.operators.windows import channels_first, channels_last
@@ -54,29 +55,25 @@ class _Axis:
     scale: float | None
     region: tuple[float, float]
 
-    def sources(self, transform: str) -> Tensor:
+    def sources(self, transform: str, dtype: DType) -> Tensor:
         """Where each new element lies among the old."""
-        old, new = (pt.full((), size, dtype=pt.float64) for size in (self.old, self.new))
-        x, (start, end) = pt.arange(self.new).astype(pt.float64), self.region
-
-        def unscaled(place: Tensor) -> Tensor:
-            return place * old / new if self.scale is None else place / self.scale
-
+        old, new = (pt.full((), size, dtype=dtype) for size in (self.old, self.new))
+        x, (start, end), scale = pt.arange(self.new).astype(dtype), self.region, self.scale or new / old
         match transform:
             case "asymmetric":
-                return unscaled(x)
+                return x / scale
             case "tf_half_pixel_for_nn":
-                return unscaled(x + 0.5)
+                return (x + 0.5) / scale
             case "align_corners":
                 return x * (old - 1) / pt.maximum(new - 1, 1)
             case "tf_crop_and_resize":
                 along = x * (end - start) * (old - 1) / (new - 1)
                 return start * (old - 1) + pt.where(new > 1, along, (end - start) * (old - 1) / 2)
             case "pytorch_half_pixel":
-                return pt.where(new > 1, unscaled(x + 0.5) - 0.5, 0)
+                return pt.where(new > 1, (x + 0.5) / scale - 0.5, 0)
             case "half_pixel_symmetric":
-                return (old - unscaled(new)) / 2 + unscaled(x + 0.5) - 0.5
-        return unscaled(x + 0.5) - 0.5
+                return old / 2 * (1 - new / (scale * old)) + (x + 0.5) / scale - 0.5
+        return (x + 0.5) / scale - 0.5
 
 
 def _targets(old: list[Any], scales: list[float], sizes: list[Any], policy: str) -> list[tuple[Dim, float | None]]:
@@ -120,7 +117,9 @@ def resize(
         if new == old and scale in (None, 1) and region == (0, 1):
             continue
         with untraced() if isinstance(old, int) and isinstance(new, int) else nullcontext():
-            sources = _Axis(old, new, scale, region).sources(transform)
+            # A float32 scale such as 0.6 leaves a whole position whole only if the division is rounded likewise.
+            is_rough = mode == "nearest" and max(dims.estimate(old), dims.estimate(new)) < 1 << 22
+            sources = _Axis(old, new, scale, region).sources(transform, pt.float32 if is_rough else pt.float64)
             outside += [((sources < 0) | (sources > old - 1)).reshape(column)] if crops else []
             if mode == "nearest":
                 rounding = _ROUNDINGS["ceil" if version < 11 and scale and scale < 1 else nearest_mode]

@@ -27,7 +27,9 @@ def unique(x: Tensor, *, sorted: int, axis: int | None = None) -> tuple[Tensor, 
     _, first, inverse, counts = np.unique(ranks, True, True, True, axis)
     order = np.arange(len(first)) if sorted else np.argsort(first)
     first, inverse, counts = first[order], np.argsort(order)[inverse.ravel()], counts[order]
-    return pt.take(x, first, axis=axis), *[pt.asarray(each, dtype=pt.int64) for each in (first, inverse, counts)]
+    return pt.take(x, pt.asarray(first), axis=axis), *[
+        pt.asarray(each, dtype=pt.int64) for each in (first, inverse, counts)
+    ]
 
 
 @operator("NonMaxSuppression")
