@@ -134,6 +134,11 @@ PROGRAMS = {
         lambda: (np.float32([np.nan, -1]),),
         EXACT,
     ),
+    "a narrow quotient less a wide zero": (
+        lambda x, y: pt.astype(pt.astype(x, pt.uint32) // 7, pt.int64) - y,
+        lambda: (np.uint16([0, 6, 7, 60_000]), np.int64([0, 1, 0, 1 << 32])),
+        EXACT,
+    ),
     "stencil": (_stencil, lambda: (normal(70, 52),), EXACT),
     "slices": (lambda x: (x[17:], x[3, 9:], x[:, 40::3] + x[:, 41::3]), lambda: (normal(600, 301),), EXACT),
     "flip and pad": (lambda x: pt.pad(pt.flip(x), ((1, 2), (3, 1))) * 2, lambda: (normal(400, 401),), EXACT),

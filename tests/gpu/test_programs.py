@@ -76,7 +76,7 @@ class TestOnHardware:
         function, arguments, tolerance = PROGRAMS[name]
         assert_agree(on(real_gpu, function, arguments()), on(None, function, arguments()), tolerance)
 
-    @pytest.mark.parametrize("seed", range(100, 260))
+    @pytest.mark.parametrize("seed", [*range(100, 260), 2456])
     def test_random_programs(self, real_gpu, seed):
         random_programs.check(seed, real_gpu, modes=["compiled", "eager"][: 1 + (seed % 4 == 0)])
 

@@ -26,7 +26,7 @@ def assemble(tmp_path_factory):
 
     def run(code, target="sm_90"):
         assert code.count(".version") == 1 and ".entry" in code
-        assert not re.search(r"\.(approx|ftz|full)\b|abs\.f32|\b(add|sub|mul)\.f(32|64)", code), (
+        assert not re.search(r"\.(approx|ftz|full)\b|abs\.f32|mul\.hi\.u32|\b(add|sub|mul)\.f(32|64)", code), (
             "ptxas may round these otherwise"
         )
         (folder / "code.ptx").write_text(code)

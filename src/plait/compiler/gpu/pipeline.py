@@ -1,7 +1,6 @@
 """The passes from a graph of static shapes to PTX, in order."""
 
 import dataclasses
-import re
 from collections.abc import Mapping
 
 from plait.base import dims, dtypes
@@ -13,6 +12,7 @@ from plait.compiler.gpu.emit import emit
 from plait.compiler.gpu.fuse import fuse
 from plait.compiler.gpu.kernels import Kernel
 from plait.compiler.gpu.products import Product
+from plait.compiler.gpu.repairs import repaired
 from plait.compiler.gpu.rewrites import rewrite
 from plait.compiler.gpu.schedule import Scheduler, Verdict
 from plait.compiler.llvm import jit
@@ -82,10 +82,7 @@ class Compiled:
 
     @cached_property
     def code(self) -> str:
-        ptx = jit.translate(self.source, "nvptx64-nvidia-cuda", self.target, _FEATURES, assembly=True).decode()
-        # The assembler of CUDA 13.0 takes `abs(x) >= 0` to hold even for NaN, unless the sign is cleared as a bit.
-        ptx = re.sub(r"\babs\.f32(\s[^;]*);", r"and.b32\1, 0x7FFFFFFF;", ptx)
-        return re.sub(r"[ \t]*//.*", "", ptx)
+        return repaired(jit.translate(self.source, "nvptx64-nvidia-cuda", self.target, _FEATURES, True).decode())
 
 
 def _overwrites_at_once(program: Program) -> bool:
