@@ -6,7 +6,7 @@ import plait as pt
 
 
 class LowPrecision(pt.Device):
-    """Its payloads are NumPy arrays. Each has `bits` of the 23 after the point, rounded to nearest with ties to even."""
+    """Its payloads are NumPy arrays. Floats keep `bits` of their 23 after the point, with ties rounded to even."""
 
     def __init__(self, bits, name="/job:localhost/replica:0/task:0/device:NARROW:0"):
         super().__init__(name)

@@ -1,4 +1,4 @@
-"""The same programs on every kind of device. A kind takes a list of inputs for each of two members, and gives theirs."""
+"""The same programs on every kind of device. A kind takes the inputs of two members, and gives their results."""
 
 import itertools
 

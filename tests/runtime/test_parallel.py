@@ -276,6 +276,24 @@ def test_a_failed_member_releases_the_rest_and_changes_nothing(both, failing):
     assert parts(v) == [4, 4]
 
 
+def test_errors_and_nans_on_one_member_name_the_line(both, failing):
+    p = both.pack([pt.ones(100_000), -pt.ones(100_000)])
+    with failing(InvalidArgument, f"^{__file__}.*why"):
+        pt.check(p > 0, "why")
+    with failing(FloatingPointError, f"^{__file__}.*sqrt"), pt.debug.nans():
+        pt.sqrt(pt.cond(p[0] > 0, pt.exp, pt.sin, p[:2]))
+
+
+def test_a_replicated_model_is_checkpointed_once(both, tmp_path):
+    model = both.replicate({"w": pt.Variable([1, 2])})
+    pt.checkpoint.save(tmp_path / "model", model)
+    model["w"].assign_add(both.device_ids())
+    with pytest.raises(InvalidArgument, match="parts differ"):
+        pt.checkpoint.save(tmp_path / "model", model)
+    pt.checkpoint.restore(tmp_path / "model", model)
+    assert parts(model["w"]) == [[1, 2], [1, 2]] and pt.checkpoint.load(tmp_path / "model")["w"].tolist() == [1, 2]
+
+
 def test_a_signature_serves_every_size(both):
     g = pt.function(lambda p: pt.all_reduce(pt.sum(p)) / p.shape[0], signature=[pt.Spec(("n",), pt.float32)])
     assert [parts(g(both.shard(pt.arange(float(n))))) for n in (2, 4, 3)] == [[1, 1], [3, 3], [1.5, 3]]

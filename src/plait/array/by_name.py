@@ -4,7 +4,7 @@ import functools
 import importlib
 import inspect
 import typing
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import Any
@@ -15,14 +15,15 @@ from plait.array import tree
 from plait.array.composite import PUBLIC_OPS, Composite
 from plait.array.convert import Operand, as_tensor
 from plait.array.signatures import Attr, Signature
-from plait.array.tensor import Tensor
+from plait.array.tensor import Tensor, blank_tensor
 from plait.base.errors import Error, InvalidArgument
 from plait.core import context, dispatch, scope
 from plait.core.graph import Graph, attr_key
 from plait.core.handler import Device
 from plait.core.op import Op, no_such_op
+from plait.core.scope import PLAIN, current
 from plait.core.spec import Spec
-from plait.core.value import PRIMITIVES
+from plait.core.value import PRIMITIVES, blank_value
 
 Results = tuple[Tensor, ...]
 
@@ -181,25 +182,42 @@ def _run_graph(graph: Graph, inputs: Sequence[Operand]) -> Results:
     return tuple(map(Tensor, dispatch.call(graph, values)))
 
 
-_composites: dict[Op, Composite] = {}
+class _Composites(dict[Op, Composite]):
+    def __missing__(self, op: Op) -> Composite:
+        return self.setdefault(op, Composite(op, op.name))
+
+
+_composites = _Composites()
 
 
 def _run_primitive(op: Op, inputs: Sequence[Operand], attrs: Mapping[str, Any] | None) -> Results:
     """A call is checked when it is first seen, and then takes the short cuts that a public op has."""
+    composite, payloads, key = _composites[op], [], None
     try:
-        values = [x._value for x in inputs]
+        specs = [attr_key(tuple(attrs.items())) if attrs else None]
+        for x in inputs:
+            value = x._value
+            specs.append(value.spec)
+            if value.handler is value.spec.device:
+                payloads.append(value.payload)
+        found = composite.short_cuts.get(hashed := tuple(specs))
+        key = None if op.many_results else hashed
     except (AttributeError, TypeError):
         _require_inputs(inputs)
-        values = [as_tensor(x)._value for x in inputs]
-    key: Hashable = None
-    if not op.many_results and dispatch.transform_for(values) is None:
+        found = None
+    if found and len(payloads) == len(inputs) and current() is PLAIN:
+        result, value = blank_tensor(), blank_value()
+        run, value.handler, value.spec = found
         try:
-            hash(key := (attr_key(tuple(attrs.items())) if attrs else None, *[value.spec for value in values]))
-        except (AttributeError, TypeError):
-            key = None
-    composite = _composites.get(op) or _composites.setdefault(op, Composite(op, op.name))
-    result = composite.apply(key, values, lambda tensors: _checked_call(op, tensors, attrs))
-    return result if op.many_results else (result,)
+            value.payload, result._value = run(*payloads), value
+        except Error as error:
+            raise composite.blame(error, [x._value for x in inputs]) from None
+        return (result,)
+    values = [as_tensor(x)._value for x in inputs]
+    if dispatch.transform_for(values) is not None:
+        key = None
+    results = composite.apply(key, values, lambda tensors: _checked_call(op, tensors, attrs))
+    return results if op.many_results else (results,)
 
 
 def _checked_call(op: Op, inputs: Sequence[Tensor], attrs: Mapping[str, Any] | None) -> Any:

@@ -13,6 +13,7 @@ import numpy as np
 from plait.array.convert import SCALARS, as_tensor, operands, scalar_beside
 from plait.array.tensor import Tensor, blank_tensor
 from plait.base.cache import Cache
+from plait.base.dtypes import DType
 from plait.base.errors import Error, FailedPrecondition, ResourceExhausted
 from plait.core import context, dispatch, scope
 from plait.core.graph import Graph, Node
@@ -27,7 +28,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 PUBLIC_OPS: dict[str, Callable[..., Any]] = {}
 
 _PLANS = 512  # for each op
-_OWN_KEYS = frozenset({int, type(None)})
+_OWN_KEYS, _PLAIN_OPTIONS = frozenset({int, type(None)}), frozenset({bool, str, DType})
 _DATA, _SEQUENCES, _BY_TEXT = (Tensor, np.ndarray), (tuple, list), (float, complex, np.generic)
 
 
@@ -76,8 +77,8 @@ class Composite:
                     payloads = [value.payload for value in values if value.handler is value.spec.device]
                     if len(payloads) == len(values):
                         return direct(*payloads) if spec is None else Tensor(Value(spec, device, direct(*payloads)))
-                elif may_queue and dispatch.transform_for(values) is None:
-                    return Tensor(active.executor.submit_short_cut(direct, values, spec))
+                elif may_queue and (queued := active.executor.submit_short_cut(direct, values, spec)) is not None:
+                    return Tensor(queued)
             exact = key if active.context is None else (key, active.context.default_float)
             try:
                 traced = self.traces.get(exact) or self.traces.put(exact, _trace(self.name, run, values))
@@ -105,8 +106,8 @@ class Composite:
         if not is_local and (active.placement == "warn" or not all(map(device.shares_payloads, sources))):
             return
         if direct := device.prepare(graph):
-            found = _ShortCut(_packing(direct, device, specs, pack), device, None) if pack else None
-            found = found or _ShortCut(direct, device, specs[0])
+            direct = _packing(direct, device, specs, pack) if pack else direct
+            found = _ShortCut(direct, device, None if pack else specs[0])
             may_queue = not (pack or graph.has_effect or device.wraps) and all(map(_cannot_fail, graph.nodes))
             self.sited.put((key, active[SITE]), (found, may_queue))
             if active[SITE] == PLAIN[SITE] and is_local:
@@ -124,7 +125,12 @@ def _cannot_fail(node: Node) -> bool:
 def _packing(direct: Callable[..., Any], device: Handler, specs: list[Spec], pack: Any) -> Callable[..., Any]:
     def run(*payloads: Any) -> Any:
         results = (direct(*payloads),) if len(specs) == 1 else direct(*payloads)
-        return pack([Tensor(Value(spec, device, result)) for spec, result in zip(specs, results)])  # noqa: B905
+        tensors = []
+        for spec, payload in zip(specs, results):  # noqa: B905
+            tensor, value = blank_tensor(), blank_value()
+            value.spec, value.handler, value.payload, tensor._value = spec, device, payload, value
+            tensors.append(tensor)
+        return pack(tensors)
 
     return run
 
@@ -255,8 +261,16 @@ def _refilled(fn: Any, tensors: int, args: Sequence[Any], kwargs: dict[str, Any]
 
 def _describe(arg: Any, values: list[Value]) -> Any:
     """A key for an argument, which tells 1 from 1.0 and 0.0 from -0.0. Its tensors are added to `values`."""
+    kind = type(arg)
+    if kind is Tensor:
+        values.append(value := arg._value)
+        return value.spec
+    if kind in _PLAIN_OPTIONS:
+        return kind, arg
+    if kind is tuple and _OWN_KEYS.issuperset(map(type, arg)):
+        return arg
     if isinstance(arg, _SEQUENCES):
-        return tuple([item if type(item) is int else _describe(item, values) for item in arg])
+        return tuple([item if type(item) in _OWN_KEYS else _describe(item, values) for item in arg])
     if isinstance(arg, _DATA):
         values.append(value := as_tensor(arg)._value)
         return value.spec

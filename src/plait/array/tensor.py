@@ -92,7 +92,7 @@ class Tensor(Operators):
     def payload(self) -> Any:
         """What its device gave to `wrap`, if that is a `pt.Device` of the user's. Otherwise None."""
         value = self._value
-        return value.handler.settled(value).handler.payload_of(value)
+        return value.handler.payload_of(value)
 
     @property
     def ndim(self) -> int:

@@ -7,7 +7,7 @@ from typing import Any
 from plait.base.errors import InvalidArgument
 
 _WORD, _NUMBER = r"(?:[A-Za-z][A-Za-z0-9_]*|\*)", r"(?:[0-9]{1,9}|\*)"
-_PART = re.compile(
+_PART = (
     rf"job:(?P<job>{_WORD})|replica:(?P<replica>{_NUMBER})|task:(?P<task>{_NUMBER})"
     rf"|(?!(?:job|replica|task)\b)(?:device:)?(?!device\b)(?P<type>{_WORD})(?::(?P<index>{_NUMBER}))?"
 )
@@ -29,7 +29,7 @@ class DeviceName:
         fields: dict[str, Any] = {}
         body = text.removeprefix("/")
         for part in body.split("/") if body else ():
-            match = _PART.fullmatch(part)
+            match = re.fullmatch(_PART, part)
             given = {key: value for key, value in match.groupdict().items() if value} if match else {}
             if not given or not fields.keys().isdisjoint(given):
                 raise InvalidArgument(f"{text!r} is not a device name such as 'CPU:0' or '/job:worker/task:1'")

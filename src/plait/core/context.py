@@ -126,9 +126,7 @@ class Context:
             raise FailedPrecondition("the default context lasts as long as the process; make one with pt.Context()")
         with self._lock:
             closing, self._closing = self._closing, ExitStack()
-            if self.is_closed:
-                return
-        with ExitStack() as steps:  # they run from the last to the first, even if some raise
+        with ExitStack() as steps:  # from the last to the first, even if some raise; none acts twice
             steps.callback(self.threads.close)
             steps.push(closing)
             steps.callback(setattr, self, "is_closed", True)
@@ -136,15 +134,14 @@ class Context:
             steps.callback(self.executor.close, raises=raised is None, drops=raised is KeyboardInterrupt)
 
     def _close_devices(self, waits: bool) -> None:
-        with self._lock, ExitStack() as steps, scope.changed(executor=None, cancellations=()):
+        with self._lock, scope.changed(executor=None, cancellations=()), ExitStack() as steps:
             added, self._added, self._matches = self._added, [], {}
             for device in added:
                 steps.callback(device.close)
-            for resources in self._resources.values():
+            for resources in list(self._resources.values()):
                 steps.callback(resources.clear, None)
             for device in added * waits:
                 steps.callback(device.wait)
-            steps.close()
 
     def on_close(self, fn: Callable[[], object]) -> None:
         self._closing.callback(fn)

@@ -88,7 +88,7 @@ def route(device: "Device", inputs: Sequence["Value"]) -> tuple["Handler", Seque
     handler = device.handler if active.observer is None else active.observer(device)
     for value in inputs:
         if value.handler is not device:
-            return handler, [device.receive(value) for value in inputs]
+            return handler, [value if value.handler is device else device.receive(value) for value in inputs]
     return handler, inputs
 
 

@@ -45,7 +45,15 @@ class _Job(NamedTuple):
     """What the outputs become if the job fails or is dropped, in place of the error."""
 
 
-class _Failed(Handler):
+class _Unsettled(Handler):
+    def to_numpy(self, value: Value) -> np.ndarray:
+        return self.settled(value).handler.to_numpy(value)
+
+    def payload_of(self, value: Value) -> Any:
+        return self.settled(value).handler.payload_of(value)
+
+
+class _Failed(_Unsettled):
     """The handler of a result that could not be computed."""
 
     def __init__(self, error: BaseException, executor: "Executor") -> None:
@@ -55,11 +63,8 @@ class _Failed(Handler):
         self.executor._seen = self.error
         raise self.error.with_traceback(None)
 
-    def to_numpy(self, value: Value) -> np.ndarray:
-        return self.settled(value).payload
 
-
-class Executor(Handler):
+class Executor(_Unsettled):
     """Runs the ops that this thread issues in a `with` block: "sync" at once, or "async" on a thread of its own.
 
     After a queued op fails, the ops behind it are dropped, and new ones raise its error until `clear_error()`.
@@ -150,11 +155,19 @@ class Executor(Handler):
         self._put(_Job(lambda inputs: inside.run(run, inputs), inputs, outputs, cancellations, kind, fallbacks))
         return outputs
 
-    def submit_short_cut(self, run: Callable[..., Any], inputs: Sequence[Value], spec: Spec) -> Value:
-        """Queue a function from payloads to a payload, which has no check that could fail."""
+    def submit_short_cut(self, run: Callable[..., Any], inputs: Sequence[Value], spec: Spec) -> Value | None:
+        """Queue a function from payloads to a payload, which has no check. None if the general path must do it."""
+        for value in inputs:
+            if value.handler is not self and value.handler is not value.spec.device:
+                return None
+        queue = self._queue
+        if self._failure is not None or len(queue) >= MAX_QUEUED:
+            return None
         output, cancellations = blank_value(), (*scope.current().cancellations, self._interrupt)
         output.spec, output.handler, output.payload = spec, self, cancellations
-        self._put((run, inputs, (output,), cancellations, "short cut", ()))  # type: ignore[arg-type]
+        queue.append((run, inputs, (output,), cancellations, "short cut", ()))  # type: ignore[arg-type]
+        if self._is_idle:
+            self._wake()
         return output
 
     def transfer(self, value: Value, device: Device) -> Value:
@@ -167,7 +180,7 @@ class Executor(Handler):
     def _put(self, job: _Job) -> None:
         if self._failure is not None:
             self._failure.settled(None)
-        for value in job[1]:
+        for value in job.inputs:
             if type(value.handler) is _Failed:
                 value.handler.settled(value)
         if len(self._queue) >= MAX_QUEUED:
@@ -198,9 +211,6 @@ class Executor(Handler):
 
         self._wait_until(is_settled)
         return value.handler.settled(value)
-
-    def to_numpy(self, value: Value) -> np.ndarray:
-        return self.settled(value).handler.to_numpy(value)
 
     def _wait_until(self, is_done: Callable[[], bool]) -> None:
         if not is_done() and threading.current_thread() is self._thread:
@@ -251,7 +261,9 @@ class Executor(Handler):
                     if cancellation.cancelled and kind != "commit":
                         raise Cancelled("the work was cancelled")
                 if kind == "short cut":
-                    payloads = [(x if x.handler is x.spec.device else x.handler.settled(x)).payload for x in inputs]
+                    payloads = []
+                    for x in inputs:
+                        payloads.append((x if x.handler is x.spec.device else x.handler.settled(x)).payload)
                     payload, output = run(*payloads), outputs[0]
                     if output.handler is self:
                         output.payload, output.handler = payload, output.spec.device  # type: ignore[assignment]

@@ -26,6 +26,9 @@ class Functions(Mapping[str, Callable[..., Any]]):
         except KeyError:
             raise _NoFunction(f"there is no function named {name!r}; the functions are {list(self)}") from None
 
+    def __contains__(self, name: object) -> bool:
+        return name in self._known
+
     def __delitem__(self, name: str) -> None:
         self[name]
         self._known.pop(name, None)
@@ -38,4 +41,4 @@ class Functions(Mapping[str, Callable[..., Any]]):
 
 
 class _NoFunction(NotFound, KeyError):
-    """Both kinds, since a mapping's `in` and `get` expect `KeyError`."""
+    """Both kinds, since a mapping's `get` expects `KeyError`."""

@@ -98,6 +98,12 @@ class Graph:
         """The value of each symbol in the inputs' shapes, when the inputs have these specs."""
         return {} if self.is_static else bind_symbols([value.spec for value in self.inputs], specs)
 
+    def result_specs(self, device: "Device") -> list[Spec]:
+        """The outputs' specs, on that device."""
+        if (Spec, device) not in self.derived:
+            self.derived[Spec, device] = [value.spec.on(device) for value in self.outputs]
+        return self.derived[Spec, device]
+
     def specs_for(self, specs: Sequence[Spec], values: Sequence[Value]) -> tuple[Spec, ...]:
         """The specs of some of its values, when the inputs have these specs."""
         declared, sizes = tuple([value.spec for value in values]), self.bind(specs)

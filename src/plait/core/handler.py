@@ -39,6 +39,10 @@ class Handler:
         """The contents on the host. The caller must not write to them."""
         raise NotImplementedError
 
+    def host_parts(self, value: Value) -> list[np.ndarray]:
+        """Like `to_numpy`, but also for a value that has a part on each of several devices."""
+        return [self.to_numpy(value)]
+
     def settled(self, value: Value) -> Value:
         """The value once the queued op that makes it has run. If that failed, this raises its error."""
         return value

@@ -1,6 +1,5 @@
 """The record that holds everything about one primitive."""
 
-import difflib
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -72,5 +71,7 @@ def register(op: Op) -> Op:
 
 
 def no_such_op(name: str, known: list[str]) -> NotFound:
+    import difflib
+
     close = difflib.get_close_matches(str(name), known)
     return NotFound(f"there is no op named {name!r}" + (f"; did you mean {' or '.join(close)}?" if close else ""))

@@ -105,10 +105,10 @@ def blaming(line: str | None) -> AbstractContextManager[None]:
     return setting(_line, line)
 
 
-_is_assigning = ContextVar("plait_assigning", default=False)
-is_assigning = _is_assigning.get
-"""Whether a value is on its way into a variable. A device that holds copies of it may then give one, if they agree."""
+_is_storing = ContextVar("plait_storing", default=False)
+is_storing = _is_storing.get
+"""Whether a value is on its way into a variable or a file. A device with copies may then give one, if they agree."""
 
 
-def assigning() -> AbstractContextManager[None]:
-    return setting(_is_assigning, True)
+def storing() -> AbstractContextManager[None]:
+    return setting(_is_storing, True)

@@ -63,7 +63,7 @@ class Cell:
         if self.is_deleted:
             self.latest()
         if value.handler is not self.spec.device:
-            with scope.assigning():
+            with scope.storing():
                 value = self.spec.device.receive(value)
         self.spec.device.settle((value,))
         return value

@@ -3,7 +3,6 @@
 import os
 import threading
 from collections.abc import Callable, Iterable
-from pathlib import Path
 from queue import SimpleQueue
 from typing import Any
 from weakref import WeakSet
@@ -57,7 +56,7 @@ class Threads:
     def lend(self, work: Callable[[], Callable[[], object]]) -> None:
         """Start `work` at once on a thread that is kept for reuse. What it returns is called when that is free."""
         try:
-            self._idle.pop()[1].put(work)
+            ([] if self.is_closed else self._idle).pop()[1].put(work)
         except IndexError:
             inbox: SimpleQueue[Any] = SimpleQueue()
             inbox.put(work)
@@ -98,7 +97,7 @@ def _cpus(affinity: Any, numa_node: Any) -> frozenset[int] | None:
         cpus = frozenset(given)
     if numa_node is not None:
         require_int("numa_node", numa_node, 0, MAX_THREADS)
-        cpus = frozenset(n for n in cpus if Path(f"/sys/devices/system/node/node{numa_node}/cpu{n}").exists())
+        cpus = frozenset(n for n in cpus if os.path.exists(f"/sys/devices/system/node/node{numa_node}/cpu{n}"))
         if not cpus:
             raise InvalidArgument(f"the NUMA node {numa_node} has none of the CPUs that may be used")
     return cpus

@@ -27,10 +27,7 @@ class _Origin(NamedTuple):
 
 
 def _has_nan(value: Value) -> bool:
-    if not is_inexact(value):
-        return False
-    array = value.handler.to_numpy(value)
-    return bool(np.any(array != array))
+    return is_inexact(value) and any(np.any(array != array) for array in value.handler.host_parts(value))
 
 
 class _Search(Observer):
@@ -46,7 +43,8 @@ class _Search(Observer):
     def execute(self, device: Device, op: Op, inputs: Sequence[Value], attrs: Attrs) -> Values:
         if isinstance(op, HigherOrder):
             with self.active():
-                return tuple(op.run(inputs, **attrs))
+                if (results := op.run(inputs, **attrs)) is not None:
+                    return tuple(results)
         results = self.below(device).execute(op, inputs, attrs)
         if spoilt := list(filter(_has_nan, results)):
             origin = self.first_of(inputs)

@@ -13,8 +13,8 @@ from plait.array.tensor import Tensor
 from plait.array.variable import Variable
 from plait.base import dims
 from plait.base.cache import Cache, cached_property
-from plait.base.errors import FailedPrecondition, InvalidArgument
-from plait.core import context, handler, scope
+from plait.base.errors import Error, FailedPrecondition, InvalidArgument
+from plait.core import context, dispatch, handler, scope
 from plait.core.graph import Graph, Node, attr_key
 from plait.core.handler import Attrs
 from plait.core.op import Op
@@ -123,14 +123,17 @@ class ParallelDevice(Device):
         return self.joined([member.receive(part) for member, part in zip(self.members, parts, strict=True)])
 
     def copy_out(self, tensor: Tensor, target: handler.Device) -> Tensor:
-        if scope.is_assigning() and target.group is None:
+        if scope.is_storing() and target.group is None:
             parts = [target.receive(part) for part in tensor.payload]
             if all(_same_bits(parts[0], part) for part in parts[1:]):
                 return Tensor(parts[0])
-            raise InvalidArgument(f"its parts differ, so a variable on {target} cannot hold it; unpack or reduce it")
+            raise InvalidArgument("its parts differ, so it cannot be stored as one tensor; unpack or reduce it")
         if target.wraps:
             return tensor
         raise ManyValues(f"a tensor on {self.short_name} has a part on each member; get them with unpack")
+
+    def host_parts(self, value: Value) -> list[np.ndarray]:
+        return [array for part in self.payload_of(value) for array in part.handler.host_parts(part)]
 
     def summarize(self, tensor: Tensor) -> str:
         return f"[{', '.join(repr(Tensor(part)) for part in tensor.payload)}]"
@@ -143,7 +146,10 @@ class ParallelDevice(Device):
             specs = op.unpacked(op.infer(*given, **attrs))
             sources, results = (tuple(Value(spec.on(self), self) for spec in side) for side in (given, specs))
             graph = self._single_ops.put(key, Graph(sources, (Node(op, sources, attrs, results),), results, op.name))
-        return self.call(graph, inputs)
+        try:
+            return self.call(graph, inputs)
+        except Error as error:  # a member's thread does not know the user's line
+            raise error.at(dispatch.describe_call(op.name, given), scope.blamed()) from None
 
     def call(self, graph: Graph, inputs: Sequence[Tensor]) -> Sequence[Tensor]:  # type: ignore[override]
         members, symbols = self.members, symbols_of(graph, self.depth)
@@ -163,7 +169,8 @@ class ParallelDevice(Device):
 
     def settle(self, values: Sequence[Value] = ()) -> None:
         for rank, member in enumerate(self.members):
-            member.settle([value.payload[0][rank] for value in values])
+            if type(member).settle is not handler.Device.settle:
+                member.settle([value.payload[0][rank] for value in values])
 
     def wait(self) -> None:
         for member in self.members:

@@ -33,6 +33,10 @@ def _meets(node: Node) -> bool:
     return node.op in (collective, _exchange) or any(map(has_collectives, node.subgraphs))
 
 
+def _forms(values: Sequence[Value]) -> list[Any]:
+    return [(value.spec.shape, value.spec.dtype) for value in values]
+
+
 class Share:
     """`exchange` takes this member's parts, and gives those of every member, in order."""
 
@@ -73,7 +77,7 @@ class Share:
     def _exchanged(self, node: Node, inputs: list[Value]) -> list[Value]:
         everyone = self.exchange(inputs)
         for parts in everyone:
-            if len(parts) != len(inputs) or not all(a.spec.fits(b.spec) for a, b in zip(parts, inputs, strict=True)):
+            if parts is not inputs and _forms(parts) != _forms(inputs):
                 shapes = " and ".join(str([part.shape for part in each]) for each in everyone)
                 error = InvalidArgument(f"the members' parts must be alike, but their shapes are {shapes}")
                 raise error.at("collective", node.line)

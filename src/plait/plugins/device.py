@@ -14,7 +14,7 @@ from plait.core.graph import Graph
 from plait.core.handler import Attrs, Handler, Values
 from plait.core.op import Op
 from plait.core.pieces import sized_for
-from plait.core.scope import PLAIN, Scope, current
+from plait.core.scope import PLAIN, current
 from plait.core.spec import Spec
 from plait.core.value import Value, blank_value
 
@@ -63,7 +63,7 @@ class Device(handler.Device, metaclass=_EveryDevice):
 
     def wrap(self, payload: Any, shape: Sequence[Any], dtype: Any) -> Tensor:
         """A tensor on this device whose `.payload` is any object."""
-        key = tuple(shape), dtype
+        key = shape if type(shape) is tuple else tuple(shape), dtype
         tensor, value = blank_tensor(), blank_value()
         value.spec = self._specs.get(key) or self._specs.put(key, Spec(key[0], dtype, self))
         value.handler, value.payload = self, (payload,)  # boxed, so that nothing takes an array here for the CPU's
@@ -103,17 +103,17 @@ class Device(handler.Device, metaclass=_EveryDevice):
     def to_numpy(self, value: Value) -> np.ndarray:
         return context.default_device().receive(value).payload
 
+    def host_parts(self, value: Value) -> list[np.ndarray]:
+        inner = value.payload[0]
+        if self.group is None or not isinstance(inner, Tensor):
+            return super().host_parts(value)
+        return inner._value.handler.host_parts(inner._value)
+
     def prepare(self, graph: Graph) -> Callable[..., Any] | None:
         may_move = type(self).accepts is not Device.accepts or context.context().soft_placement
         if may_move or not graph.is_static or graph.named_sizes:
             return None
         return self.handler.short_cut(graph)
-
-
-def _tensor(spec: Spec, device: Device, payload: Any) -> Tensor:
-    tensor, value = blank_tensor(), blank_value()
-    value.spec, value.handler, value.payload, tensor._value = spec, device, payload, value
-    return tensor
 
 
 class _Boundary(Handler):
@@ -125,7 +125,7 @@ class _Boundary(Handler):
             raise FailedPrecondition(f"{self.device} was closed with its context")
         if (active := current()) is PLAIN:
             return method(*args)
-        inner = Scope(None, None, None, None, active.cancellations, None, active.context, *active[-2:])
+        inner = active._replace(trace=None, frame=None, observer=None, executor=None, device=None)
         token = scope.enter(PLAIN if inner == PLAIN else inner)
         try:
             return method(*args)
@@ -144,7 +144,12 @@ class _Boundary(Handler):
         raise Internal(f"{method} of {self.device} gave {given}, in place of the tensors {list(specs)}")
 
     def _own(self, results: Any, specs: Sequence[Spec], method: str) -> Values:
-        return tuple(map(self.device.receive, self.checked(results, specs, method)))
+        device = self.device
+        if type(results) in (tuple, list):
+            values = [x._value for x in results if type(x) is Tensor and x._value.handler is device]
+            if len(values) == len(results) and [value.spec for value in values] == specs:
+                return tuple(values)
+        return tuple(map(device.receive, self.checked(results, specs, method)))
 
     def execute(self, op: Op, inputs: Sequence[Value], attrs: Attrs) -> Values:
         device, specs = self.device, op.unpacked(op.infer(*[value.spec for value in inputs], **attrs))
@@ -160,7 +165,7 @@ class _Boundary(Handler):
             return self.replay(graph, inputs)
         graph = sized_for(graph, inputs)
         results = self.inside(device.call, graph, tuple(map(Tensor, inputs)))
-        return self._own(results, [value.spec for value in graph.outputs], "call")
+        return self._own(results, graph.result_specs(device), "call")
 
     def replay(self, graph: Graph, inputs: Sequence[Value]) -> Values:
         with scope.changed(device=self.device, placement="silent", observer=None):
@@ -175,14 +180,19 @@ class _Boundary(Handler):
             results = [device.receive(value).payload for value in self.call(graph, values)]
             return results[0] if len(results) == 1 else tuple(results)
 
-        node = graph.nodes[0] if len(graph.nodes) == 1 else None
-        if device.fuses or node is None or node.op.many_results or (node.inputs, node.outputs) != _ends(graph):
+        node = graph.nodes[0] if len(graph.nodes) == 1 and graph.nodes[0].outputs == graph.outputs else None
+        if device.fuses or node is None or node.op.many_results or node.inputs != graph.inputs:
             return general
-        op, attrs, wanted, devices = node.op, node.attrs, node.outputs[0].spec.on(device), [device] * len(specs)
+        op, attrs, wanted = node.op, node.attrs, node.outputs[0].spec.on(device)
 
         def single(*payloads: Any) -> Any:
+            inputs = []
+            for spec, payload in zip(specs, payloads):  # noqa: B905
+                tensor, value = blank_tensor(), blank_value()
+                value.spec, value.handler, value.payload, tensor._value = spec, device, payload, value
+                inputs.append(tensor)
             try:
-                results = self.inside(device.execute, op, tuple(map(_tensor, specs, devices, payloads)), dict(attrs))
+                results = self.inside(device.execute, op, tuple(inputs), {**attrs})
                 if type(results) is tuple and len(results) == 1 and type(result := results[0]) is Tensor:
                     value = result._value
                     if value.spec is wanted and value.handler is device:
@@ -192,10 +202,6 @@ class _Boundary(Handler):
                 raise error.at(dispatch.describe_call(graph.name, specs)) from None
 
         return single
-
-
-def _ends(graph: Graph) -> tuple[Values, Values]:
-    return graph.inputs, graph.outputs
 
 
 def _suits(value: Value, wanted: Spec) -> bool:

@@ -67,6 +67,11 @@ class Traced:
             for handle, old in staging.rebound.values():
                 if not old.handler.level >= staging.trace.level:
                     handle._value = old
+            replaced = recorder.restore(lambda x: type(x) is Tensor and x._value.handler.level >= staging.trace.level)
+        if replaced:
+            reason = f"it stores a new tensor in {replaced[0]}, which a compiled call cannot repeat"
+            cure = "keep the state in a pt.Variable and assign to that, or return the new value"
+            raise FailedPrecondition(f"{reason}; {cure}").at(arguments.interface.name)
         _require_unchanged(given, arguments, leaves)
         self.result_leaves = [Tensor if type(leaf) is Tensor else leaf for leaf in self.result_leaves]
         self.cells, self.written = list(staging.bound), list(staging.written)
