@@ -82,6 +82,33 @@ def test_parts_may_differ_in_length(both, run):
     assert [x.shape for x in results] == [(None, 2), (), (None, 2), (2, 2), (None, 2), (2,)]
 
 
+def test_an_eager_op_needs_only_to_suit_each_part(both):
+    p = both.pack([pt.ones(1), pt.ones(3)])
+    p[0] = 5
+    assert parts(p + pt.arange(3)) == [[5, 6, 7], [5, 2, 3]]
+    assert parts(pt.grad(lambda p: pt.sum(p * pt.arange(3.0)))(p)) == [[3], [0, 1, 2]]
+    assert parts(both.pack([pt.ones((1, 2)), pt.zeros((2, 1))]).reshape(2)) == [[1, 1], [0, 0]]
+    with pytest.raises(InvalidArgument, match="broadcast"):
+        p + pt.ones(2)
+
+
+@RUNS
+def test_the_gradient_for_a_plain_input(both, run):
+    def own(x):
+        return x * both.pack([1.0, 10.0])
+
+    def whole(x):
+        return sum(both.unpack(own(x))) + 100 * x
+
+    def mixed(x):
+        return pt.sum(own(x[0]) + 100 * both.shard(x))
+
+    x = pt.asarray(1.0)
+    assert parts(run(pt.grad(own))(x)) == [1, 10]
+    assert float(run(pt.grad(whole))(x)) == float(pt.grad(run(whole))(x)) == 111
+    assert run(pt.grad(mixed))(pt.ones(2)).tolist() == [111, 100]
+
+
 def test_members_may_be_parallel(both):
     other = pt.ParallelDevice(["CPU:1", "CPU:0"])
     outer = pt.ParallelDevice([both, other])

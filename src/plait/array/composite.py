@@ -14,7 +14,7 @@ from plait.array.convert import SCALARS, as_tensor, operands, scalar_beside
 from plait.array.tensor import Tensor, blank_tensor
 from plait.base.cache import Cache
 from plait.base.dtypes import DType
-from plait.base.errors import Error, FailedPrecondition, ResourceExhausted
+from plait.base.errors import Error, FailedPrecondition, InvalidArgument, ResourceExhausted
 from plait.core import context, dispatch, scope
 from plait.core.graph import Graph, Node
 from plait.core.handler import Handler
@@ -82,10 +82,14 @@ class Composite:
             exact = key if active.context is None else (key, active.context.default_float)
             try:
                 traced = self.traces.get(exact) or self.traces.put(exact, _trace(self.name, run, values))
-            except FailedPrecondition:  # it reads an array, given as a shape or a count, so no one graph serves
-                if not all(value.spec.is_static for value in values):
+            except (FailedPrecondition, InvalidArgument) as error:  # perhaps no one graph serves
+                if not all(value.spec.is_static for value in values) and (device := dispatch.place(values)):
+                    if device.group is not device:
+                        raise
+                    return device.group.on_each(run, values)  # the op may suit each part's own sizes
+                if not isinstance(error, FailedPrecondition):
                     raise
-                return run([Tensor(value) for value in values])
+                return run([Tensor(value) for value in values])  # it reads an array, given as a shape or a count
             results = dispatch.call(traced.graph, [*values, *traced.constants])
             if results and not results[0].handler.level and not traced.constants and active.observer is None:
                 self._keep_short_cut(key, traced, values, results)

@@ -15,6 +15,7 @@ from plait.base.dtypes import DType
 from plait.base.errors import Error, FailedPrecondition, InvalidArgument, OutOfRange
 from plait.core import context, dispatch, scope
 from plait.core.handler import Device
+from plait.core.scope import PLAIN, SITE, current
 from plait.core.spec import Spec
 from plait.core.value import Value, full
 from plait.primitives import casts, creation, views
@@ -107,13 +108,14 @@ def scalar_key(scalar: Any) -> Any:
 
 def scalar_beside(scalar: Any, other: Spec) -> Tensor:
     """A scalar as the other operand of an op. The result must not reach the user, since it is shared."""
-    active = scope.current()
-    if active.trace is not None:
-        return scalar_tensor(scalar, result_type(other.dtype, scalar))
-    device = active.device or other.device or context.default_device()
-    key = (scalar_key(scalar), type(scalar), other.dtype, device, active.context)
+    key: Any = (scalar_key(scalar), type(scalar), other.dtype, other.device)
+    if (active := current()) is not PLAIN:
+        if active.trace is not None:
+            return scalar_tensor(scalar, result_type(other.dtype, scalar))
+        key += active[SITE]
     found = _constants.get(key)
     if found is None:
+        device = active.device or other.device or context.default_device()
         found = scalar_tensor(scalar, result_type(other.dtype, scalar), device)
         if not device.wraps:  # whose payloads must die with the tensors that users hold
             _constants.put(key, found)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from plait.array.composite import composite
-from plait.array.convert import Operand, as_axis, as_shape, as_tensor, host_values, located
+from plait.array.convert import Operand, as_axis, as_shape, as_tensor, asarray, host_values, located
 from plait.array.creation import arange, full, zeros
 from plait.array.elementwise import clip, minimum
 from plait.array.indexing import take
@@ -98,7 +98,7 @@ def repeat(x: Operand, repeats: Any, /, *, axis: int | None = None) -> Tensor:
     length = x.size if axis is None else x.shape[as_axis(axis, x.ndim)]
     if counts.dtype.kind not in "iu" or counts.shape not in ((), (1,), (length,)) or (counts < 0).any():
         raise InvalidArgument(f"there must be one count, or {length}, and none negative or fractional")
-    return take(x, as_tensor(np.arange(length).repeat(counts.astype(np.int64))), axis=axis)
+    return take(x, asarray(np.arange(length).repeat(counts.astype(np.int64)), device=x.device), axis=axis)
 
 
 @composite()

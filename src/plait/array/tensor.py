@@ -11,7 +11,7 @@ import numpy as np
 from plait.base import dims
 from plait.base.builtin import allocator
 from plait.base.dtypes import DType
-from plait.base.errors import InvalidArgument
+from plait.base.errors import InvalidArgument, is_ours
 from plait.core import context, scope
 from plait.core.handler import Device
 from plait.core.spec import Spec
@@ -39,7 +39,10 @@ def unshared(value: Value) -> Value:
     return holder.compact(value) if isinstance(holder, Device) else value
 
 
-def known_sizes(spec: Spec) -> tuple[Any, ...]:
+def shown_shape(spec: Spec) -> tuple[Any, ...]:
+    """Of a tensor whose parts differ in length. Plait's own functions get the symbols that stand for those."""
+    if is_ours(sys._getframe(2)):
+        return spec.shape
     return tuple(size if isinstance(size, int) else None for size in spec.shape)
 
 
@@ -71,7 +74,7 @@ class Tensor(Operators):
     def shape(self) -> tuple[Any, ...]:
         """The size of each axis. Under `signature=`, a named size is a symbol. One that differs among parts is None."""
         spec = self._value.spec
-        return spec.shape if spec.is_static or self._value.handler.level else known_sizes(spec)
+        return spec.shape if spec.is_static or self._value.handler.level else shown_shape(spec)
 
     @property
     def dtype(self) -> DType:

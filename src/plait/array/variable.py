@@ -7,13 +7,14 @@ from plait.array import indexing
 from plait.array.convert import Operand, asarray
 from plait.array.elementwise import add, subtract
 from plait.array.operators import Binary, updated
-from plait.array.tensor import Tensor, known_sizes, unshared
+from plait.array.tensor import Tensor, shown_shape, unshared
 from plait.base.dtypes import DType
 from plait.base.errors import Error, FailedPrecondition, InvalidArgument
 from plait.base.ownership import ALONE, references
 from plait.core import context, dispatch, scope
 from plait.core.handler import Device
 from plait.core.placement import require_placed
+from plait.core.scope import PLAIN, current
 from plait.core.state import Cell
 from plait.core.value import Value
 
@@ -63,7 +64,7 @@ class Variable(Tensor):
     @property
     def shape(self) -> tuple[Any, ...]:
         spec = self._cell.spec
-        return spec.shape if spec.is_static or scope.current().trace else known_sizes(spec)
+        return spec.shape if spec.is_static or current().trace else shown_shape(spec)
 
     @property
     def dtype(self) -> DType:
@@ -80,9 +81,12 @@ class Variable(Tensor):
     def assign(self, new: Operand) -> None:
         """Replace the value with one of the same shape, whose dtype promotes to this one's."""
         try:
-            with self._at_home(new):
+            if current() is PLAIN and not self._is_far(new):
                 value = indexing.assignable(self, new)._value
-                require_placed([value], self.device)
+            else:
+                with self._at_home():
+                    value = indexing.assignable(self, new)._value
+                    require_placed([value], self.device)
             if value.shape != self._cell.spec.shape:
                 raise InvalidArgument(f"a value of shape {value.shape} cannot replace it")
         except Error as error:
@@ -99,25 +103,29 @@ class Variable(Tensor):
 
     def _update(self, op: Binary, other: Any) -> Self:
         with self._cell.lock:
-            if scope.current().device is None and type(other) in _NUMBERS:
+            if current() is PLAIN and (type(other) in _NUMBERS or not self._is_far(other)):
                 result = updated(self, op, other)
             else:
-                with self._at_home(other):
+                with self._at_home():
                     result = updated(self, op, other)
             self._cell.write(result._value)
         return self
 
-    def _at_home(self, operand: Any) -> AbstractContextManager[None]:
+    def _is_far(self, operand: Any) -> bool:
+        device = self._cell.spec.device
+        if type(operand) is Tensor:
+            return operand._value.spec.device is not device
+        return isinstance(operand, Tensor) and operand.device is not device
+
+    def _at_home(self) -> AbstractContextManager[None]:
         """An assignment runs at the variable, whatever the scope or the operand's device."""
         device = self._cell.spec.device
-        if device is None or (scope.current().device or getattr(operand, "device", device)) is device:
-            return _AS_IT_IS
-        return scope.changed(device=device.at_home())
+        return _AS_IT_IS if device is None else scope.changed(device=device.at_home())
 
     def __setitem__(self, key: Any, new: Any) -> None:
         cell = self._cell
         try:
-            with cell.lock, self._at_home(new):
+            with cell.lock, _AS_IT_IS if current() is PLAIN and not self._is_far(new) else self._at_home():
                 update = indexing.plan_update(self, key, new)
                 if scope.current().frame or scope.current().executor or self.device.wraps:
                     return cell.write(indexing.apply_update(cell.read(), update, False))

@@ -1,8 +1,9 @@
 """The parallel device. It is a `pt.Device` like a user's, whose payloads are the members' parts."""
 
 import dataclasses
+import functools
 import itertools
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -108,6 +109,19 @@ class ParallelDevice(Device):
                 for n, member in enumerate(self.members)
             ]
             return self.pack(parts)
+
+    def on_each(self, run: Callable[[list[Tensor]], Any], values: Sequence[Value]) -> Any:
+        """The packed results of a function of each member's parts, called for one member after another."""
+        results = []
+        for member, *parts in zip(self.members, *[packing.parts_of(value, self) for value in values], strict=True):
+            with scope.changed(device=member, placement="silent"):
+                results.append(run(list(map(Tensor, parts))))
+        return tree.map(lambda *parts: self.pack(parts), *results)
+
+    def pooled(self, value: Value) -> Value:
+        """The sum of the parts, which is the transpose of giving each member a copy."""
+        with scope.changed(device=None):
+            return functools.reduce(Value.__add__, packing.unpack(value, group=self))
 
     def joined(self, parts: Sequence[Value]) -> Tensor:
         first = parts[0].spec

@@ -75,6 +75,8 @@ class Device(handler.Device, metaclass=_EveryDevice):
 
     def summary(self, value: Value) -> str | None:
         text = self.handler.inside(self.summarize, Tensor(value))
+        if text is None and self.group and isinstance(inner := value.payload[0], Tensor):
+            return inner._value.handler.summary(inner._value)
         return None if text is None else str(text)
 
     def adopt(self, value: Value) -> Value:

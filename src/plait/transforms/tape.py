@@ -38,6 +38,16 @@ def no_derivative(op: Op, inputs: Sequence[Value]) -> Unimplemented:
     return error.at(dispatch.describe_call(op.name, [value.spec for value in inputs]), scope.blamed())
 
 
+def _has_parts(value: Value) -> bool:
+    device = value.spec.device
+    return device is not None and device.group is device
+
+
+def _pooled(value: Value) -> Value:
+    device: Any = value.spec.device
+    return _pooled(device.pooled(value)) if _has_parts(value) else value
+
+
 class Tape(Transform):
     """Once it is closed, its values act as the plain values inside them."""
 
@@ -47,6 +57,8 @@ class Tape(Transform):
         super().__init__()
         self._entries: list[_Entry] = []
         self._count = 0
+        self._in_parts: set[int | None] = set()
+        """The values that have a part on each of several devices. Any other's cotangent is the sum of such parts."""
 
     def require_open(self) -> None:
         pass
@@ -56,6 +68,8 @@ class Tape(Transform):
             return value
         watched = Watched(value.spec, self, value)
         watched.number = self._count = self._count + 1
+        if (device := value.spec.device) and device.group:
+            self._in_parts.add(watched.number)
         return watched
 
     def unwrap(self, value: Value) -> Value:
@@ -120,10 +134,17 @@ class Tape(Transform):
             with scope.changed(placement="silent"):
                 return self.pull_back(entries, outputs, cotangents, inputs)
         totals: dict[int | None, Value] = {}
+        # If each member has a result of its own, it keeps its own gradient too.
+        is_whole = bool(self._in_parts) and self._in_parts.isdisjoint(map(self._number, outputs))
 
         def gather(numbers: Sequence[int | None], terms: Tangents) -> None:
             for number, term in zip(numbers, terms, strict=True):
                 if number is not None and term is not None:
+                    if self._in_parts and number not in self._in_parts:
+                        earlier = totals.get(number, term)
+                        if is_whole or _has_parts(earlier) != _has_parts(term):
+                            term = _pooled(term)
+                            totals.update({number: _pooled(earlier)} if number in totals else {})
                     totals[number] = totals[number] + term if number in totals else term
 
         gather(list(map(self._number, outputs)), cotangents)
