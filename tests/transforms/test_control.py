@@ -480,3 +480,69 @@ def test_ctrl_c_stops_a_native_loop():
             child.send_signal(signal.SIGINT)
             assert select.select([child.stdout], [], [], 30)[0] and child.stdout.readline() == "9\n"
         assert child.stdout.read() == "2\n"
+
+
+@pytest.mark.parametrize("length", [1, 2, 5])
+def test_a_carry_that_is_never_used_may_overflow(length):
+    """Each value passes through two carries before it is used, so those from the last two trips never are."""
+    xs = np.random.default_rng(0).normal(size=(length, 3))
+    xs[-2:] = np.inf
+
+    def by_scan(flow, w):
+        return pt.sum(flow.scan(lambda c, x: ((x @ w, c[0] @ w), c[1] @ w), (X, X), A(xs))[1])
+
+    def by_while(flow, w):
+        def body(state):
+            n, a, b, total = state
+            return n + 1, A(xs)[n] @ w, a @ w, total + pt.sum(b @ w)
+
+        return flow.while_loop(lambda state: state[0] < length, body, (A(0), X, X, X[0]))[3]
+
+    actual = pt.function(lambda w: [pt.grad(partial(fn, pt))(w) for fn in (by_scan, by_while)])(W)
+    expected = pt.grad(partial(by_while, Python))(W)
+    assert np.isfinite(expected.numpy()).all()
+    assert_close(actual, [expected, expected])
+
+
+def test_a_gradient_passes_through_carries_that_take_turns():
+    def rotated(count, flow, w):
+        return pt.sum(flow.scan(lambda c, _: ((*c[1:], c[0] @ w), None), (X,) * count, length=23)[0][0])
+
+    actual = pt.function(lambda w: [pt.grad(partial(rotated, count, pt))(w) for count in (3, 10)])(W)
+    assert_close(actual, [pt.grad(partial(rotated, count, Python))(W) for count in (3, 10)])
+
+
+def test_branches_update_carries_and_variables_in_place():
+    def sieve(flow, x):
+        def changed(x, y, n):
+            x, y = x * 1, y * 1
+            x[n], y[n] = x[n - 1] + y[n], x[n] * 2
+            return x, y
+
+        def body(state):
+            n, x, y, total = state
+            x, y = flow.cond(n % 3 > 0, changed, lambda x, y, n: (x, y), x, y, n)
+            return n + 1, x, y, total + x[n // 2]
+
+        return flow.while_loop(lambda state: state[0] < 30, body, (A(1), x, x + 1, A(0)))
+
+    def swap(flow, x):
+        def step(pair, n):
+            return flow.cond(n % 3 > 0, lambda a, b: (b + 1, pt.flip(a)), lambda a, b: (a + b, b), *pair), pair[0][0]
+
+        return flow.scan(step, (x, x * 2), pt.arange(7))
+
+    x, v = pt.arange(1000), pt.Variable(pt.arange(1000))
+    assert_close(pt.function(lambda x: [sieve(pt, x), swap(pt, x)])(x), [sieve(Python, x), swap(Python, x)])
+
+    def bump(n):
+        v[n] = v[n + 1] + v[n]
+
+    guarded = pt.function(lambda n: pt.cond(n > 0, bump, lambda n: None, n))
+    for fn, given, count in [(partial(sieve, pt), x, 4), (bump, A(1), 1), (guarded, A(1), 2)]:
+        written = {b for kernel in pt.function(fn).lower(given).kernels for b in kernel.writes if b.size == 1000}
+        assert sum(bool(buffer.overwrites) for buffer in written) == count
+    guarded(A(3)), guarded(A(0)), pt.function(bump)(A(2))
+    with pytest.raises(pt.errors.OutOfRange):
+        guarded(A(999))
+    assert v.tolist() == [0, 1, 9, 7, *range(4, 1000)]

@@ -6,14 +6,13 @@ graph takes the op's inputs in the same order, less the flag of `cond`, and with
 `custom_vjp` runs its `primal` graph in place.
 """
 
-import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
-from plait.base import dims, expr
+from plait.base import dims
 from plait.base.dims import Dim, Symbol
 from plait.compiler.order import hoist_invariants, overwrite_inputs
-from plait.compiler.program import Branch, Buffer, Loop, Stage, Step
+from plait.compiler.program import Branch, Buffer, Loop
 from plait.core.graph import Node
 
 if TYPE_CHECKING:
@@ -50,18 +49,6 @@ def _lower_cond(block: "Block", node: Node, sources: list["Lazy"]) -> list["Lazy
     return _reading(results, node.outputs)
 
 
-def _read_first(block: "Block", step: Step, olds: Mapping[Buffer, Buffer]) -> list[Step]:
-    """Split `x[i] = f(x)` in two, so that it can work in place and cost only the part that it writes."""
-    if not isinstance(step, Stage) or step.over or olds.get(step.out) not in step.reads:
-        return [step]
-    if step.is_identity or 2 * dims.estimate(step.points) > dims.estimate(step.out.size):
-        return [step]
-    part = block.new_buffer(step.points, step.value.dtype)
-    offset = dims.offset([var.dim for var in step.axes], dims.row_major(tuple(var.extent for var in step.axes)))
-    read = Stage(part, offset, step.axes, step.value, line=step.line)
-    return [read, dataclasses.replace(step, value=expr.load(part, offset))]
-
-
 class _Carries:
     """The values that a loop passes from trip to trip.
 
@@ -83,9 +70,8 @@ class _Carries:
     ) -> list["Lazy"]:
         """Add the loop, whose flag is the first carry if it has no `count`, and give the carries' final values."""
         following = [self.body.claim(value) for value in updated]
-        olds = dict(zip(following, self.current, strict=True))
-        steps = [part for step in self.body.steps for part in _read_first(self.body, step, olds)]
-        steps = overwrite_inputs(steps, list(olds.items()))
+        pairs = list(zip(following, self.current, strict=True))
+        steps = overwrite_inputs(self.body.steps, pairs, self.body.new_buffer, after_checks=False)
         final, trip = [], self.counter.dim
         for first, current, new in zip(self.first, self.current, following, strict=True):
             gap = 0 if new.overwrites else dims.ceil_divide(first.size, 64) * 64

@@ -47,7 +47,8 @@ def lower(graph: Graph, reusable: Mapping[int, int] = {}, strides: Mapping[int, 
     pairs = [(outputs[out], inputs[source]) for out, source in reusable.items() if source not in strides]
     sizes = {atom for value in graph.inputs for size in value.shape for atom in dims.unknowns(size)}
     symbols = sorted((atom for atom in sizes if isinstance(atom, Symbol)), key=repr)
-    program = Program(tuple(inputs), overwrite_inputs(block.steps, pairs), tuple(outputs), tuple(symbols))
+    steps = overwrite_inputs(block.steps, pairs, block.new_buffer)
+    program = Program(tuple(inputs), steps, tuple(outputs), tuple(symbols))
     program.verify()
     return program
 

@@ -3,12 +3,16 @@
 import dataclasses
 import heapq
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable, Mapping, Sequence
-from typing import TypeVar
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import TypeAlias, TypeVar
 
-from plait.compiler.program import Buffer, Loop, Stage, Step
+from plait.base import dims, expr
+from plait.base.dims import Dim
+from plait.base.dtypes import DType
+from plait.compiler.program import Branch, Buffer, Loop, Stage, Step
 
 T = TypeVar("T", bound=Hashable)
+NewBuffer: TypeAlias = Callable[[Dim, DType], Buffer]
 
 
 def dependencies(steps: Sequence[Step]) -> dict[Step, list[Step]]:
@@ -69,10 +73,17 @@ def hoist_invariants(step: Step) -> list[Step]:
     return [*hoisted, dataclasses.replace(step, blocks=([s for s in body if s not in moved],), operands=operands)]
 
 
-def overwrite_inputs(steps: list[Step], pairs: Sequence[tuple[Buffer, Buffer]]) -> list[Step]:
-    """Mark each result that can share its input's address, and delay its writers until that is safe."""
+def overwrite_inputs(
+    steps: list[Step], pairs: Sequence[tuple[Buffer, Buffer]], new_buffer: NewBuffer, after_checks: bool = True
+) -> list[Step]:
+    """Mark each result that can share its input's address, and delay its writers until that is safe.
+
+    Only an input that outlives an error needs its writers to come `after_checks`.
+    """
     if not pairs:
         return steps
+    olds = dict(pairs)
+    steps = [part for step in steps for part in _read_first(step, olds, new_buffer)]
     before = dependencies(steps)
     after: dict[Step, list[Step]] = defaultdict(list)
     users: dict[Buffer, list[Step]] = defaultdict(list)
@@ -81,17 +92,50 @@ def overwrite_inputs(steps: list[Step], pairs: Sequence[tuple[Buffer, Buffer]]) 
             after[earlier].append(step)
         for buffer in dict.fromkeys(step.reads + step.writes):
             users[buffer].append(step)
-    last_effect = [step for step in steps if step.has_effect][-1:]
+    last_effect = [step for step in steps if step.has_effect and after_checks][-1:]
     for new, old in pairs:
         writers = [step for step in users[new] if new in step.writes]
-        blockers = [step for step in users[old] if step not in writers] + last_effect
-        safe = writers and _can_overwrite(writers, old)
-        if safe and _reachable(writers[0], after).isdisjoint(blockers):
+        blockers = [step for step in users[old] + last_effect if step not in writers]
+        if not writers or not _reachable(writers[0], after).isdisjoint(blockers):
+            continue
+        if isinstance(writers[0], Branch):
+            is_safe = len(writers) == 1 and _overwrite_in_arms(writers[0], new, old, new_buffer, after_checks)
+        else:
+            is_safe = _can_overwrite(writers, old)
+        if is_safe:
             new.overwrites = old
             before[writers[0]] += blockers
             for step in blockers:
                 after[step].append(writers[0])
     return in_order(before)
+
+
+def _read_first(step: Step, olds: Mapping[Buffer, Buffer], new_buffer: NewBuffer) -> list[Step]:
+    """Split `x[i] = f(x)` in two, so that it can work in place and cost only the part that it writes."""
+    if not isinstance(step, Stage) or step.over or olds.get(step.out) not in step.reads:
+        return [step]
+    if step.is_identity or 2 * dims.estimate(step.points) > dims.estimate(step.out.size):
+        return [step]
+    part = new_buffer(step.points, step.value.dtype)
+    offset = dims.offset([var.dim for var in step.axes], dims.row_major(tuple(var.extent for var in step.axes)))
+    read = Stage(part, offset, step.axes, step.value, line=step.line)
+    return [read, dataclasses.replace(step, value=expr.load(part, offset))]
+
+
+def _overwrite_in_arms(branch: Branch, new: Buffer, old: Buffer, new_buffer: NewBuffer, after_checks: bool) -> bool:
+    """If every arm can write its form of `new` over `old`, reorder the arms for that."""
+    parts = [{b for step in arm for b in step.writes if b.home and b.home[0] is new} for arm in branch.blocks]
+    arms = [
+        overwrite_inputs(arm, [(part, old) for part in found], new_buffer, after_checks)
+        for arm, found in zip(branch.blocks, parts, strict=True)
+    ]
+    if not all(found and all(part.overwrites for part in found) for found in parts):
+        for part in set().union(*parts):
+            part.overwrites = None
+        return False
+    for arm, reordered in zip(branch.blocks, arms, strict=True):
+        arm[:] = reordered
+    return True
 
 
 def _can_overwrite(writers: list[Step], old: Buffer) -> bool:

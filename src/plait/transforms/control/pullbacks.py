@@ -10,7 +10,7 @@ from plait.base.dims import Dim
 from plait.core import dispatch
 from plait.core.graph import Graph
 from plait.core.spec import Spec
-from plait.core.value import Value, full
+from plait.core.value import PRIMITIVES, Value, full
 from plait.primitives import views
 from plait.primitives.casts import as_dtype
 from plait.primitives.checks import check
@@ -26,6 +26,7 @@ from plait.transforms.tape import Split
 Recorded = tuple[Sequence[Value], Pull]
 
 _LEVELS = 32  # of checkpoints, which serve up to 2**32 trips
+_PHASES = 8  # each may be one more copy of the way back through a body
 
 
 def cond(inputs: Sequence[Value], wanted: Flags, branches: tuple[Graph, Graph]) -> Recorded:
@@ -61,6 +62,46 @@ def _split_loop(body: Graph, wanted: Flags, carries: int, varying: int | None) -
 def _flows(split: Split, cotangents: Tangents, carries: int) -> Flags:
     """Which inputs of a loop get a cotangent, from any number of trips."""
     return settle(present(cotangents), carries, lambda arriving: split.backward(arriving)[1])[1]
+
+
+def _products(graph: Graph) -> int:
+    """How many of its ops may make NaN of a zero cotangent."""
+    return sum((not node.op.element) + sum(map(_products, node.subgraphs)) for node in graph.nodes)
+
+
+def _pull_trip(
+    split: Split, saved: Sequence[Value], cotangents: Tangents, final: Flags, done: Value, flows: Flags
+) -> list[Value]:
+    """The cotangents of a trip's inputs at `flows`, after going back through `done` later trips.
+
+    At first only the carries in `final` have a cotangent. The others hold zeros, which must stay out of products.
+    """
+    count, phases = len(final), [final]
+    whole = present(cotangents)
+    while (following := split.backward(phases[-1] + whole[count:])[1][:count]) not in phases:
+        phases.append(following if len(phases) < _PHASES else whole[:count])
+        if len(phases) > _PHASES:
+            following = phases[-1]
+            break
+    start = phases.index(following)
+
+    def pull(flags: Flags) -> list[Value]:
+        found = split.pull(saved, placed(chosen(cotangents, flags), flags))
+        return filled(found, split.forward.inputs, flows)
+
+    def in_phase(number: int, flags: Flags, otherwise: build.Step) -> Sequence[Value]:
+        turn = PRIMITIVES["remainder"](done - start, done.like(len(phases) - start)) + start
+        return build.branch(where(done < start, done, turn).eq(number), otherwise, partial(pull, flags))
+
+    step: build.Step = partial(pull, whole)
+    for number, carried in enumerate(phases):
+        if _products(split.backward(flags := carried + whole[count:])[0]) < _products(split.backward(whole)[0]):
+            step = partial(in_phase, number, flags, step)
+    return list(step())
+
+
+def _counter(near: Value) -> Value:
+    return full(Spec((), dtypes.int64, near.spec.device), 0)
 
 
 def _summed(value: Value) -> Value:
@@ -101,17 +142,18 @@ def scan(
         carried, _, shared = parts(flows, carries, sequences)
         summed, arriving = chosen(constants, shared), present(cotangents[carries:])
 
-        def step_back(*values: Value) -> list[Value]:
+        def step_back(done: Value, *values: Value) -> list[Value]:
             state, totals, saved, given = parts(values, sum(carried), len(summed), len(changing))
             now = known | dict(zip(changing, saved, strict=True))
-            found = split.pull([now[n] for n in kept], [*placed(state, carried), *placed(given, arriving)])
-            state, items, terms = parts(filled(found, body.inputs, flows), len(state), sum(flows[carries:varying]))
-            return [*state, *_added(totals, terms), *items]
+            arrived = [*placed(state, carried), *placed(given, arriving)]
+            found = _pull_trip(split, [now[n] for n in kept], arrived, present(cotangents[:carries]), done, flows)
+            state, items, terms = parts(found, len(state), sum(flows[carries:varying]))
+            return [done + 1, *state, *_added(totals, terms), *items]
 
-        start = [*filled(cotangents[:carries], initial, carried), *map(_summed, summed)]
+        start = [_counter(inputs[0]), *filled(cotangents[:carries], initial, carried), *map(_summed, summed)]
         rows = [*[known[n] for n in changing], *[ct for ct in cotangents[carries:] if ct is not None]]
         back = build.repeat(step_back, start, rows, length, not reverse)
-        state, totals, items = parts(back, sum(carried), len(summed))
+        _, state, totals, items = parts(back, 1, sum(carried), len(summed))
         return placed([*state, *items, *_narrowed(totals, summed)], flows)
 
     return results[:count], pull
@@ -157,10 +199,10 @@ def while_loop(inputs: Sequence[Value], wanted: Flags, body: Graph) -> Recorded:
     def counting(*values: Value) -> list[Value]:
         return [*dispatch.call(body, [*values[:-1], *constants]), values[-1] + 1]
 
-    zero = full(Spec((), dtypes.int64, initial[0].spec.device), 0)
+    zero = _counter(initial[0])
     *results, trips = build.repeat_while(counting, [*initial, zero])
 
-    def step_back(flows: Flags, _: Value, at: Value, left: Value, *values: Value) -> list[Value]:
+    def step_back(final: Flags, flows: Flags, _: Value, at: Value, left: Value, *values: Value) -> list[Value]:
         """With `left` trips to go back through: undo the last if the state before it is at hand, else move on."""
         slots, sums = parts(values, count)
         slot, is_there = _slot(at), at.eq(left - 1)
@@ -168,7 +210,8 @@ def while_loop(inputs: Sequence[Value], wanted: Flags, body: Graph) -> Recorded:
 
         def undo() -> list[Value]:
             known, (state, totals) = [*given, *dispatch.call(split.forward, given)], parts(sums, sum(flows[:count]))
-            found = filled(split.pull([known[n] for n in split.kept], placed(state, flows[:count])), given, flows)
+            saved = [known[n] for n in split.kept]
+            found = _pull_trip(split, saved, placed(state, flows[:count]), final, trips - left, flows)
             return [*given[:count], *found[: len(state)], *_added(totals, found[len(state) :])]
 
         moved = build.branch(is_there, lambda: [*dispatch.call(quiet, given), *sums], undo)
@@ -183,7 +226,9 @@ def while_loop(inputs: Sequence[Value], wanted: Flags, body: Graph) -> Recorded:
         flows = _flows(split, cotangents, count)
         carried, summed = flows[:count], chosen(constants, flows[count:])
         sums = [*filled(cotangents, initial, carried), *map(_summed, summed)]
-        back = build.repeat_while(partial(step_back, flows), [trips > 0, zero, trips, *slots, *sums])
+        back = build.repeat_while(
+            partial(step_back, present(cotangents), flows), [trips > 0, zero, trips, *slots, *sums]
+        )
         _, state, totals = parts(back, 3 + count, sum(carried))
         return placed([*state, *_narrowed(totals, summed)], flows)
 
