@@ -43,7 +43,7 @@ class Node:
         self.label: str | None = None  # set for a root, which the guard holds instead of reading it
         self.children: dict[tuple[str, Any], Node] = {}
         self.items: Any = contents(value) if inspect else None
-        self.attributes = _attributes(value) if inspect else {}
+        self.attributes = attributes_of(value) if inspect else {}
         if match is Match.VARIABLE:
             self.attributes = {name: held for name, held in self.attributes.items() if not name.startswith("_")}
         self.cells: dict[int, object] = {}
@@ -170,7 +170,7 @@ def holds_bytes(values: np.ndarray, data: bytes) -> bool:
     return data.startswith(values.ravel().view(np.uint8).data)
 
 
-def _attributes(value: object) -> dict[str, Any]:
+def attributes_of(value: object) -> dict[str, Any]:
     found = dict(raw_dict(value)) if has_dict(value) else {}
     if not is_a(value, (type, ModuleType)):
         found.update(_slots(value))

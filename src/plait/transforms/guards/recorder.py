@@ -14,6 +14,7 @@ from plait.transforms.guards.facts import Facts
 from plait.transforms.guards.guard import Guard, Leaves
 from plait.transforms.guards.keys import is_a
 from plait.transforms.guards.origin import is_user_defined, is_user_namespace, package_of
+from plait.transforms.guards.restoring import restore
 from plait.transforms.guards.walk import VARIABLES, Walk
 
 _Handler = Callable[[FrameType, Any, Any], object]
@@ -68,6 +69,10 @@ class Recorder:
 
     def guard(self) -> Guard:
         return Guard(self._facts, self._leaves)
+
+    def restore(self, is_lost: Callable[[Any], bool]) -> list[str]:
+        """Put back each older tensor that the trace replaced by one that `is_lost`, and name the places."""
+        return [name for node in list(self._facts.known.values()) for name in restore(node, self._facts, is_lost)]
 
     def _hook(self, previous: _Handler | None) -> _Handler:
         handlers: dict[int, _Handler | None] = {}  # by id, as hashing a code object is slow
