@@ -206,3 +206,41 @@ def test_a_modules_norm_is_that_of_its_parameters(stage):
     model.mask = None
     norm = stage(lambda: pt.optim.global_norm(pt.grad(lambda m: pt.sum(m.first * m.frozen + m.second))(model)))()
     assert float(norm) == pytest.approx(18**0.5)
+
+
+class Shared(pt.nn.Module):
+    def __init__(self):
+        self.table, self.head = pt.nn.Embedding(1, 2), pt.nn.Linear(1, 2)
+        self.head.weight, self.layers = self.table.weight, [pt.nn.Linear(1, 1, bias=False)] * 2
+
+
+def sum_of(model):
+    return sum(pt.sum(x) for x in model.parameters())
+
+
+ROUTES = {
+    "mapped": lambda model: pt.tree.map(lambda x: x * 1, pt.grad(sum_of)(model)),
+    "compiled": pt.function(pt.grad(sum_of)),
+    "accumulated": lambda model: pt.scan(
+        lambda total, _: (pt.tree.map(lambda a, b: a + b / 2, total, pt.grad(sum_of)(model)), None),
+        pt.tree.map(pt.zeros_like, model),
+        length=2,
+    )[0],
+    "in a dict": lambda model: pt.tree.map(lambda x: x * 1, pt.grad(lambda _: sum_of(model))(vars(model))),
+}
+
+
+@staged
+@pytest.mark.parametrize("route", ROUTES.values(), ids=ROUTES)
+def test_a_tied_gradient_counts_once_however_it_came(stage, route):
+    model = Shared()
+    grads = stage(lambda: route(model))()
+    assert float(pt.optim.global_norm(grads)) == pytest.approx(5**0.5)
+    assert float(pt.optim.global_norm([grads, pt.tree.map(pt.negative, grads)])) == pytest.approx(10**0.5)
+    for leaf in pt.tree.leaves(pt.optim.clip_by_global_norm(grads, 1.0)):
+        np.testing.assert_allclose(leaf.numpy(), 5**-0.5, rtol=1e-6)
+
+
+def test_a_copy_with_variables_of_its_own_is_not_tied():
+    grads = pt.tree.map(lambda x: x * 1, pt.grad(sum_of)(pt.tree.map(pt.Variable, Shared())))
+    assert float(pt.optim.global_norm(grads)) == pytest.approx(8**0.5)

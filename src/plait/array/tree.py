@@ -9,8 +9,10 @@ from typing import Any
 
 import optree
 
+from plait.array import ties
 from plait.array.containers import Container, Parameters
 from plait.array.tensor import Tensor
+from plait.array.variable import Variable
 from plait.base.errors import InvalidArgument
 
 __all__ = ["flatten", "leaves", "map", "unflatten"]
@@ -19,7 +21,7 @@ Structure = optree.PyTreeSpec
 
 MAX_DEPTH = 100
 
-_NAMESPACE = "plait"
+_NAMESPACE = ties.NAMESPACE
 _ordered = optree.dict_insertion_ordered(True, namespace=_NAMESPACE)
 _ordered.__enter__()  # for good, and for our namespace alone
 _seen: set[type] = set()
@@ -60,6 +62,8 @@ def matching_leaves(structure: Structure, tree: Any) -> list[Any]:
 def map(fn: Callable[..., Any], tree: Any, *others: Any) -> Any:
     """A tree like the first, of `fn` applied to the leaves that the trees have at each place."""
     found, structure = flatten(tree)
+    if ties.has_ties(found):
+        structure = ties.noted(structure, found)
     return structure.unflatten(builtins.map(fn, found, *[matching_leaves(structure, other) for other in others]))
 
 
@@ -95,6 +99,10 @@ def _holds_tensors(node: Any) -> bool:
     )
 
 
+def _has_variables(node: Any) -> bool:
+    return any(isinstance(leaf, Variable) for leaf in flatten(node, is_container)[0])
+
+
 def _register(cls: type) -> bool:
     """Teach optree a dataclass or container when one is first met, so that users need not. Says whether it was one."""
 
@@ -102,6 +110,8 @@ def _register(cls: type) -> bool:
         attributes = dict(vars(node)) if hasattr(node, "__dict__") else {}
         if isinstance(node, Container):
             names = tuple(name for name, child in attributes.items() if _holds_tensors(child))
+            if ties.NOTE in attributes and _has_variables([attributes[name] for name in names]):
+                del attributes[ties.NOTE]  # they speak for themselves
         else:
             for name in [name for name in attributes if isinstance(getattr(cls, name, None), cached_property)]:
                 del attributes[name]  # it follows from the others

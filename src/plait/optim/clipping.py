@@ -1,12 +1,12 @@
 """Limits on the size of gradients."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 import plait as pt
-from plait.array import tree
+from plait.array import ties, tree
 from plait.array.composite import composite
 from plait.array.convert import default_dtype
 from plait.array.tensor import Tensor
@@ -15,7 +15,7 @@ from plait.base.errors import InvalidArgument
 
 
 def global_norm(grads: Any) -> Tensor:
-    """The Euclidean norm of all the floats in a tree. One tensor at two places, as for tied weights, counts once."""
+    """The Euclidean norm of all the floats in a tree. The gradient of a tied weight counts once."""
     return _global_norm(_distinct(grads))
 
 
@@ -23,15 +23,20 @@ def clip_by_global_norm(grads: Any, max_norm: float | Tensor) -> Any:
     """The tree, scaled down if need be so that its `global_norm` is at most `max_norm`."""
     if not isinstance(max_norm, Tensor) and not max_norm > 0:
         raise InvalidArgument(f"max_norm must be positive, not {max_norm}").at("clip_by_global_norm")
-    found = _distinct(grads)
-    results = _clip_by_global_norm(found, pt.asarray(max_norm, dtype=pt.float64))
+    found = _floats(tree.leaves(grads))
+    results = _clip_by_global_norm(found, _distinct(grads), pt.asarray(max_norm, dtype=pt.float64))
     clipped = dict(zip(map(id, found), results, strict=True))
     return tree.map(lambda leaf: clipped.get(id(leaf), leaf), grads)
 
 
-def _distinct(grads: Any) -> list[Any]:
-    arrays = {id(leaf): leaf for leaf in tree.leaves(grads) if isinstance(leaf, Tensor | np.ndarray)}
+def _floats(leaves: Iterable[Any]) -> list[Any]:
+    arrays = {id(leaf): leaf for leaf in leaves if isinstance(leaf, Tensor | np.ndarray)}
     return [x for x in arrays.values() if dtypes.as_dtype(x.dtype).kind in dtypes.INEXACT]
+
+
+def _distinct(grads: Any) -> list[Any]:
+    pairs = zip(tree.leaves(grads), ties.repeats(grads), strict=True)
+    return _floats(leaf for leaf, is_repeat in pairs if not is_repeat)
 
 
 def _precise_norm(grads: Sequence[Tensor]) -> Tensor:
@@ -47,7 +52,7 @@ def _global_norm(grads: Sequence[Tensor]) -> Tensor:
 
 
 @composite(0)
-def _clip_by_global_norm(grads: Sequence[Tensor], max_norm: Tensor) -> list[Tensor]:
-    norm = _precise_norm(grads)
+def _clip_by_global_norm(grads: Sequence[Tensor], distinct: Sequence[Tensor], max_norm: Tensor) -> list[Tensor]:
+    norm = _precise_norm(distinct)
     factor = pt.where(norm <= max_norm, 1, max_norm / norm)
     return [(x * factor.astype(x.dtype.widened)).astype(x.dtype) for x in grads]

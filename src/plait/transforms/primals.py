@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from plait.array import tree
+from plait.array import ties, tree
 from plait.array.convert import as_tensor, operands
 from plait.array.elementwise import astype
 from plait.array.tensor import Tensor
@@ -30,7 +30,11 @@ class Primals:
         self.leaves: list[Any] = []
         outer, outline = tree.flatten(primals, tree.is_container)
         self.structure: Any = tree.flatten(primals)[1]
-        self.given = outline.unflatten([self._watch(node, frame, watch, name) for node in outer])
+        given = [self._watch(node, frame, watch, name) for node in outer]
+        self.given = outline.unflatten(given)
+        is_copy = any(tree.is_container(new) and new is not old for old, new in zip(outer, given, strict=True))
+        if is_copy or ties.has_ties(self.leaves):  # in a copy, each place is an input of its own
+            self.structure = ties.noted(self.structure, self.leaves)
 
     def _watch(self, node: Any, frame: Frame, watch: Callable[[int, Value], Value], name: str) -> Any:
         if not tree.is_container(node) and not (isinstance(node, _NUMBERS) and is_inexact(as_tensor(node))):
