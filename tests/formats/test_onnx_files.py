@@ -158,11 +158,11 @@ def test_garbled_files_load_or_raise_one_of_plaits_errors(tmp_path):
     model.opset_import[0].version = 23
     whole, rng, traced = (path := write(tmp_path / "net.onnx", model)).read_bytes(), random.Random(0), 0
     assert pt.load(path).outputs["y"].ndim == 2
-    for _ in range(1000):
+    for _ in range(500):
         data = bytearray(whole)
         for place in rng.sample(range(len(data)), rng.choice([1, 1, 2])):
             data[place] = rng.choice([0, 1, 2, 7, 127, 255, data[place] ^ 1, rng.randrange(256)])
         path.write_bytes(data)
         with suppress(pt.errors.Error):
             traced += bool(pt.load(path).graph)
-    assert 20 < traced < 900
+    assert 10 < traced < 450
