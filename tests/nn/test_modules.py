@@ -133,3 +133,27 @@ def test_batch_norm_of_a_named_size_refuses_one_row_and_keeps_its_state():
     with pytest.raises(InvalidArgument, match="several values"):
         compiled(pt.asarray([[5.0]]))
     assert (norm.mean.item(), norm.variance.item()) == (2, 2)
+
+
+def test_copies_without_variables_share_one_trace_and_their_settings_count():
+    class Scaled(nn.Module):
+        def __init__(self):
+            self.inner, self.scale, self.offsets = nn.Linear(1, 1, bias=False), 2, [0]
+
+    traces = []
+
+    @pt.function
+    def step(model):
+        traces.append(None)
+        return pt.tree.map(lambda x: x * model.scale + model.offsets[0], model)
+
+    model = pt.tree.map(pt.ones_like, Scaled())
+    for _ in range(3):
+        model = step(model)
+    assert (model.inner.weight.item(), len(traces)) == (8, 1)
+    model.scale = 3
+    assert step(model).inner.weight.item() == 24
+    model.offsets[0] = 1
+    assert step(model).inner.weight.item() == 25
+    with pytest.raises(pt.errors.FailedPrecondition, match="module copy"):
+        pt.function(lambda model: model.eval().inner.weight)(model)

@@ -7,7 +7,8 @@ from typing import Any
 class Container:
     """To `pt.tree` and the transforms, its children are the attributes that hold tensors or other containers.
 
-    `pt.function` takes one by identity, and watches the attributes that it reads.
+    `pt.function` takes one by identity, and watches the attributes that it reads. A copy with no variables, such as
+    a gradient, is a value like any other tree.
     """
 
 

@@ -2,6 +2,7 @@
 
 import builtins
 import dataclasses
+import weakref
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import cached_property
@@ -25,6 +26,7 @@ _NAMESPACE = ties.NAMESPACE
 _ordered = optree.dict_insertion_ordered(True, namespace=_NAMESPACE)
 _ordered.__enter__()  # for good, and for our namespace alone
 _seen: set[type] = set()
+_copies = weakref.WeakValueDictionary[int, Container]()
 optree.register_pytree_node(Parameters, lambda items: (items, None), lambda _, items: list(items), namespace=_NAMESPACE)
 
 
@@ -69,6 +71,22 @@ def map(fn: Callable[..., Any], tree: Any, *others: Any) -> Any:
 
 def is_container(node: Any) -> bool:
     return isinstance(node, Container)
+
+
+def flatten_values(tree: Any) -> tuple[list[Any], Structure, list[tuple[str, Any]]]:
+    """Containers stay whole, but for copies that hold no variable, such as gradients. Also gives those' settings."""
+    copies: dict[int, Container] = {}
+
+    def is_whole(node: Any) -> bool:
+        if not isinstance(node, Container):
+            return False
+        if id(node) in _copies and not any(isinstance(leaf, Variable) for leaf in leaves(node)):
+            copies[id(node)] = node
+        return id(node) not in copies
+
+    found, structure = flatten(tree, is_whole)
+    held = [item for node in copies.values() for item in (("__class__", type(node)), *vars(node).items())]
+    return found, structure, [(name, setting) for name, setting in held if not _holds_tensors(setting)]
 
 
 def _depth(structure: Structure) -> int:
@@ -122,6 +140,8 @@ def _register(cls: type) -> bool:
         node: Any = object.__new__(cls)
         for name, child in (fixed.attributes | dict(zip(fixed.children, children, strict=True))).items():
             object.__setattr__(node, name, child)
+        if isinstance(node, Container):
+            _copies[id(node)] = node
         return node
 
     is_node = issubclass(cls, Container) or dataclasses.is_dataclass(cls)

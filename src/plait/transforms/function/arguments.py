@@ -69,7 +69,7 @@ class Arguments:
 
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any], interface: Interface) -> None:
         self.interface, signature, kwargs = interface, interface.signature, interface.in_order(kwargs)
-        self.leaves, self.structure = tree.flatten((args, kwargs), tree.is_container)
+        self.leaves, self.structure, self.settings = tree.flatten_values((args, kwargs))
         self.is_flat = not kwargs and len(args) == len(self.leaves) == self.structure.num_nodes - 3
         patterns = iter(signature)
         self.copied: list[int] = []
@@ -87,7 +87,11 @@ class Arguments:
             raise InvalidArgument(f"the signature has {len(signature)} tensors, but the call has fewer")
         keys = [self.specs.get(position) or leaf_key(leaf) for position, leaf in enumerate(self.leaves)]
         text = self.is_flat or repr(self.structure)  # to a structure, the dict keys 1 and 1.0 are equal
-        self.key: Hashable = ((self.structure, text), *keys, scope.current()[scope.SITE])
+        self.key: Hashable = (
+            (self.structure, text, snapshot_key(tuple(self.settings))),
+            *keys,
+            scope.current()[scope.SITE],
+        )
 
     def require_signature(self) -> None:
         names, specs = self.names(), [self.leaves[n]._value.spec for n in self.specs]
@@ -96,7 +100,7 @@ class Arguments:
     def as_tensors(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """The call itself, unless it has arrays or scalars to convert."""
         self.require_signature()
-        given = tree.flatten((args, kwargs := self.interface.in_order(kwargs)), tree.is_container)[0]
+        given = tree.flatten_values((args, kwargs := self.interface.in_order(kwargs)))[0]
         leaves = [old if isinstance(old, Tensor) else new for old, new in zip(given, self.leaves, strict=True)]
         return (args, kwargs) if all(map(operator.is_, given, leaves)) else self.structure.unflatten(leaves)
 

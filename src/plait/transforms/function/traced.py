@@ -21,7 +21,7 @@ from plait.core.spec import Spec
 from plait.core.value import Value
 from plait.transforms.function.arguments import OWNERS, Arguments, Interface, match_signature
 from plait.transforms.function.placed import Placed
-from plait.transforms.guards import Recorder
+from plait.transforms.guards import Recorder, snapshot_key
 from plait.transforms.staging import Staging
 
 RENEWED = (Poly, np.ndarray, set, bytearray)
@@ -41,6 +41,7 @@ class Traced:
         self.names, self.patterns = [names[n] for n in arguments.specs], list(arguments.specs.values())
         self.positions = list(arguments.specs)
         fixed = {names[n]: leaf for n, leaf in enumerate(leaves) if n not in arguments.specs}
+        fixed |= {f"{name} (setting {n})": setting for n, (name, setting) in enumerate(arguments.settings)}
         inputs = [staging.trace.placeholder(spec) for spec in self.patterns]
         aliases = aliases_among(*[leaves[position] for position in self.positions])
         for n, (position, value) in enumerate(zip(self.positions, inputs, strict=True)):
@@ -188,7 +189,10 @@ def aliases_among(*tensors: Tensor) -> tuple[int, ...]:
 
 
 def _require_unchanged(given: Any, arguments: Arguments, leaves: list[Any]) -> None:
-    after, structure = tree.flatten(given, tree.is_container)
-    if structure != arguments.structure or any(a is not b for a, b in zip(after, leaves, strict=True)):
-        reason = "it changed a list, dict or dataclass among its arguments, which a compiled call cannot repeat"
+    after, structure, settings = tree.flatten_values(given)
+    is_same = structure == arguments.structure and snapshot_key(tuple(settings)) == snapshot_key(
+        tuple(arguments.settings)
+    )
+    if not is_same or any(a is not b for a, b in zip(after, leaves, strict=True)):
+        reason = "it changed a list, dict, dataclass or module copy among its arguments, which a call cannot repeat"
         raise FailedPrecondition(f"{reason}; return the new value, or keep it in a pt.Variable").at("function")
