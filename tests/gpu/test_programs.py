@@ -80,7 +80,7 @@ class TestOnHardware:
     def test_random_programs(self, real_gpu, seed):
         random_programs.check(seed, real_gpu, modes=["compiled", "eager"][: 1 + (seed % 4 == 0)])
 
-    @pytest.mark.parametrize("seed", range(300, 460))
+    @pytest.mark.parametrize("seed", [*range(300, 460), 5104])
     def test_random_programs_as_if_large(self, real_gpu, tiny_gpu, seed):
         random_programs.check(seed, real_gpu, modes=["compiled"])
 

@@ -25,9 +25,9 @@ def assemble(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ptx")
 
     def run(code, target="sm_90"):
-        assert code.count(".version") == 1 and ".entry" in code
-        assert not re.search(r"\.(approx|ftz|full)\b|abs\.f32|mul\.hi\.u32|\b(add|sub|mul)\.f(32|64)", code), (
-            "ptxas may round these otherwise"
+        assert code.count(".version") == 1 and f".target {target}" in code and ".entry" in code
+        assert not re.search(r"\.(approx|ftz|full)\b|abs\.f32|[su]16x2|mul\.hi\.u32|\b(add|sub|mul)\.f(32|64)", code), (
+            "ptxas may round these otherwise, or get them wrong"
         )
         (folder / "code.ptx").write_text(code)
         result = subprocess.run(
@@ -65,6 +65,10 @@ def test_a_kernel_of_very_many_operands(assemble):
         return xs[0] if len(xs) == 1 else total(*xs[::2]) + total(*xs[1::2])
 
     assemble(lowered(total, *[normal(3)] * 600).code)
+
+
+def test_vectors_of_16_bit_integers(assemble):
+    assemble(lowered(lambda x: pt.maximum(x + 2, 7), normal(300_000, dtype=pt.int16)).code)
 
 
 def test_the_oldest_target(assemble):

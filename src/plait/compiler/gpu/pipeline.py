@@ -8,14 +8,13 @@ from plait.base.cache import cached_property
 from plait.base.errors import InvalidArgument
 from plait.compiler import memory
 from plait.compiler.complex import split_complex
+from plait.compiler.gpu import ptx
 from plait.compiler.gpu.emit import emit
 from plait.compiler.gpu.fuse import fuse
 from plait.compiler.gpu.kernels import Kernel
 from plait.compiler.gpu.products import Product
-from plait.compiler.gpu.repairs import repaired
 from plait.compiler.gpu.rewrites import rewrite
 from plait.compiler.gpu.schedule import Scheduler, Verdict
-from plait.compiler.llvm import jit
 from plait.compiler.llvm.builder import Module
 from plait.compiler.lower import lower
 from plait.compiler.program import Buffer, Program, Step, all_steps
@@ -26,7 +25,6 @@ TARGETS = ("sm_75", "sm_80", "sm_86", "sm_89", "sm_90")
 """The driver compiles the last one's PTX for any later GPU."""
 
 ALIGNMENT = 256
-_FEATURES = "+ptx81"  # the first version in which a kernel may have more than 512 pointers
 _SMALL_BYTES = 1 << 18
 
 
@@ -82,7 +80,7 @@ class Compiled:
 
     @cached_property
     def code(self) -> str:
-        return repaired(jit.translate(self.source, "nvptx64-nvidia-cuda", self.target, _FEATURES, True).decode())
+        return ptx.translate(self.source, self.target)
 
 
 def _overwrites_at_once(program: Program) -> bool:
