@@ -76,7 +76,7 @@ def connect_all(
     except BaseException:
         is_abandoned.set()
         for attempt in attempts.values():
-            attempt.add_done_callback(lambda done: done.exception() or done.result().close())
+            attempt.add_done_callback(lambda done: None if done.exception() else done.result().close())
         raise
 
 

@@ -91,7 +91,7 @@ class Pods(Launcher):
         config.proxy = None  # the API server is inside the cluster, whatever HTTPS_PROXY says
         with client.ApiClient(config, "Authorization", f"Bearer {self._token()}") as api:
             try:
-                pods = client.CoreV1Api(api).list_namespaced_pod(
+                pods: Any = client.CoreV1Api(api).list_namespaced_pod(
                     self._namespace, label_selector=self._selector, _request_timeout=seconds
                 )
             except client.ApiException as error:

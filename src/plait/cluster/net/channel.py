@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from time import monotonic
-from typing import Any
+from typing import Any, NoReturn
 
 from plait.base.errors import InvalidArgument, Unavailable
 from plait.cluster.net import frames, ring
@@ -91,7 +91,7 @@ class Channel:
     def receive(self) -> list[Any] | None:
         """The messages of the next frame, or None if it has not all come."""
         with self._lock:
-            return next(self._frames)
+            return _closed() if self.is_closed else next(self._frames)
 
     def is_hung_up(self) -> bool:
         poll = select.poll()
@@ -113,7 +113,7 @@ class Channel:
             for each in filter(None, (self._outward, self._inward)):
                 each.close()
             self._outward = self._inward = None
-            self._frames = iter(_closed, None)
+            self._frames = iter(())
 
     def _send(self, data: bytes | memoryview) -> int:
         try:
@@ -178,7 +178,7 @@ class Channel:
                 yield None
 
 
-def _closed() -> int:
+def _closed() -> NoReturn:
     raise Unavailable("the connection is closed")
 
 

@@ -211,7 +211,7 @@ class Read(Message):
 
     id: Id
     name: Name
-    shape: tuple[int, ...]
+    shape: tuple[Any, ...]
     dtype: Name
 
 

@@ -136,14 +136,16 @@ def _secured(connection: socket.socket, context: ssl.SSLContext, deadline: float
 
 def _read_greeting(connection: socket.socket, deadline: float, undo: ExitStack) -> list[int]:
     """Gives the descriptors that came with it."""
-    greeting, descriptors = b"", []
+    greeting = b""
+    descriptors: list[int] = []
     while missing := len(GREETING) - len(greeting):
         connection.settimeout(max(deadline - monotonic(), 0.001))
-        data, received = socket.recv_fds(connection, missing, 3)[:2] if _is_local(connection) else (None, [])
+        is_local = connection.family == socket.AF_UNIX
+        data, received = socket.recv_fds(connection, missing, 3)[:2] if is_local else (connection.recv(missing), [])
         for descriptor in received:
             os.set_inheritable(descriptor, False)
             undo.callback(os.close, descriptor)
-        if not (data := connection.recv(missing) if data is None else data):
+        if not data:
             raise Unavailable("it closed the connection")
         greeting, descriptors = greeting + data, descriptors + received
     if not greeting.startswith(_MAGIC):
@@ -152,7 +154,3 @@ def _read_greeting(connection: socket.socket, deadline: float, undo: ExitStack) 
         theirs, ours = (".".join(map(str, each[len(_MAGIC) :])) for each in (greeting, GREETING))
         raise FailedPrecondition(f"it speaks version {theirs} of the protocol, and this Plait speaks {ours}")
     return descriptors
-
-
-def _is_local(connection: socket.socket) -> bool:
-    return connection.family == socket.AF_UNIX

@@ -80,7 +80,7 @@ class SharedCell(Cell):
         self.is_deleted = False
         self.order = _AFTER_LOCAL_CELLS + self.stream.link.welcome.boot
 
-    @property  # type: ignore[override]
+    @property
     def value(self) -> Value:
         handle = self.stream.new_handle()
         self.stream.queue(m.Read(handle.id, self._name, self.spec.shape, self.spec.dtype.name), is_risky=True)
@@ -99,7 +99,7 @@ class SharedCell(Cell):
     @queued.setter
     def queued(self, value: Value | None) -> None:
         """No write stays on an executor's queue, where other clients would not see it."""
-        self.value = value and value.handler.settled(value)
+        self.value = None if value is None else value.handler.settled(value)
 
 
 def create(device: "RemoteDevice", name: str, value: Value) -> SharedCell:

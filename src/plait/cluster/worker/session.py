@@ -4,6 +4,7 @@ A request that fails leaves its error in place of its results, and so does every
 """
 
 import logging
+import operator
 import os
 import threading
 from collections.abc import Callable
@@ -68,8 +69,10 @@ class Session:
             self.is_closed = True
         self.worker.shared.unlock(self)
         self._free(m.Free(list(self.table)))
-        for each in (*self._sources.values(), *self.arrivals.values()):
-            each.close()
+        for link in self._sources.values():
+            link.close()
+        for arrival in self.arrivals.values():
+            arrival.close()
         for held in (self._offers, self._unseen, self.handlers):
             held.clear()
 
@@ -94,7 +97,7 @@ class Session:
 
     def _call(self, request: m.Call) -> None:
         table, origin, meter = self.table, request.origin, self.worker.meter
-        started = meter and perf_counter()
+        started = perf_counter() if meter else 0
         program = None
         try:
             program = self._get(request.program, Program)
@@ -128,7 +131,8 @@ class Session:
         return Answer(self.device.to_numpy(self._sound(request.id)))
 
     def _read(self, request: m.Read) -> Value:
-        return self.worker.shared.read(self.device, request.name, Spec(request.shape, request.dtype))
+        spec = Spec(map(operator.index, request.shape), request.dtype)
+        return self.worker.shared.read(self.device, request.name, spec)
 
     def _write(self, request: m.Write) -> None:
         try:
@@ -201,10 +205,13 @@ class Session:
     # Moves between workers
 
     def _offer(self, request: m.Offer) -> None:
-        found = self.table.get(request.id)
+        found: Value | Error
+        try:
+            found = self._sound(request.id)
+        except Error as error:  # it counts as seen here, since the taker will report it
+            found = error.with_traceback(None)
         with self.changed:
-            is_known = isinstance(found, Value | Error)
-            self._offers[request.ticket] = found if is_known else InvalidArgument("no such value")  # type: ignore[assignment]
+            self._offers[request.ticket] = found
             self.changed.notify_all()
 
     def _taken(self, request: m.Receive) -> Value:
@@ -234,7 +241,7 @@ class Session:
         if found is None:
             raise Unavailable(f"the client has left {self.name}")
         if isinstance(found, Error):
-            raise self._seen(found)  # the taker reports it
+            raise found
         return Answer(self.device.to_numpy(found))
 
     def admit(self, key: bytes, rank: int, channel: Channel) -> None:

@@ -1,0 +1,104 @@
+import numpy as np
+import pytest
+from cluster.workers import PATIENCE, after, in_thread, spin
+
+import plait as pt
+from plait.cluster.net.channel import Channel
+
+
+def everything(parts):
+    floats = [part for part in parts if part.dtype.kind == "float"]
+    small = parts[-1]
+    others = [pt.all_reduce(small, "max"), pt.all_gather(small), pt.broadcast_from(parts[0], 1)]
+    gradient = pt.grad(lambda x: pt.sum(pt.all_gather(x) ** 2) + pt.sum(pt.broadcast_from(x, 1)))(small)
+    return pt.all_reduce(parts, "sum"), pt.all_reduce(floats, "mean"), pt.all_reduce(small, "sum"), others, gradient
+
+
+@pytest.mark.parametrize("members", [2, 3])
+def test_every_member_gets_the_bits_that_local_members_do(trio, members):
+    random = np.random.default_rng(0)
+    kinds = [((40_001,), np.float32), ((2,), np.int32), ((0, 3), np.float32), ((7, 5), np.float16), ((3,), np.float32)]
+    parts = [[(100 * random.normal(size=shape)).astype(dtype) for _ in range(members)] for shape, dtype in kinds]
+    with pt.Context(cpus=members), pt.cluster.connect(trio) as cluster:
+        found = []
+        for devices in (cluster.devices, pt.devices()):
+            group = pt.ParallelDevice(devices[:members])
+            results = pt.function(everything)([group.pack(each) for each in parts])
+            found.append([part.numpy() for leaf in pt.tree.leaves(results) for part in group.unpack(leaf)])
+    for remote, local in zip(*found, strict=True):
+        np.testing.assert_array_equal(remote, local, strict=True)
+    np.testing.assert_array_equal(found[0][0], sum(parts[0]))
+
+
+def test_a_step_is_one_frame_to_each_worker_and_no_tensor_passes_the_client(cluster, monkeypatch):
+    group = pt.ParallelDevice(cluster.devices)
+    v = group.replicate(pt.Variable(np.ones(1 << 18, np.float32)))
+    step = pt.function(lambda: v.assign(pt.all_reduce(pt.all_reduce(v, "sum") + 1, "mean")))
+    step(), step()
+    frames, post = [], Channel.post
+    monkeypatch.setattr(Channel, "post", lambda self, batch: (frames.append(batch), post(self, batch)))
+    channels = [device.stream.link.channel for device in cluster.devices]
+    before = sum(each.sent_bytes + each.received_bytes for each in channels)
+    step()
+    kinds = [{type(message).__name__ for message in batch} - {"Free"} for batch in frames]
+    assert list(filter(None, kinds)) == [{"Call", "Sync"}] * 3
+    assert sum(each.sent_bytes + each.received_bytes for each in channels) - before < 2000
+    assert group.unpack(v)[2].numpy().min() == 40
+
+
+@pytest.mark.parametrize("members", [2, 3])
+def test_one_members_failure_is_the_error_and_changes_no_variable(cluster, members):
+    group = pt.ParallelDevice(cluster.devices[:members])
+    v = group.replicate(pt.Variable(0.0))
+
+    @pt.function
+    def step(x):
+        pt.check(x != 1, "one")
+        v.assign_add(pt.all_reduce(x, "sum"))
+        pt.check(x != 2, "two")
+
+    for bad, name in [(1.0, "one"), (2.0, "two"), (1.0, "one")]:
+        with pytest.raises(pt.errors.InvalidArgument, match=f"on {cluster.devices[1]}: {name}"):
+            step(group.pack([5.0, bad, 5.0][:members]))
+        step(group.pack([10.0] * members))
+    pt.context().wait()
+    assert [part.item() for part in group.unpack(v)] == [30 * members] * members
+
+
+@pytest.mark.parametrize("members", [2, 3])
+def test_members_in_different_collectives_are_refused(cluster, members):
+    group = pt.ParallelDevice(cluster.devices[:members])
+
+    def total(shape):
+        return lambda x: pt.sum(pt.all_reduce(pt.broadcast_to(x, shape), "sum"))
+
+    step = pt.function(lambda x: pt.cond(x > 0, total((4, 1 << 14)), total((1 << 14, 4)), x))
+    with pytest.raises(pt.errors.InvalidArgument, match="alike"):
+        step(group.pack([1, -1, 1][:members]))
+    assert group.unpack(step(group.pack([1] * members)))[0].item() == members << 16
+
+
+def test_a_collective_in_a_loop_and_a_repeated_member(cluster):
+    doubling = pt.function(lambda x: pt.while_loop(lambda x: x < 50, lambda x: pt.all_reduce(x, "sum"), x))
+    for members in (cluster.devices[:2], cluster.devices[:1] * 2):
+        group = pt.ParallelDevice(members)
+        assert [part.item() for part in group.unpack(doubling(group.pack([1, 2])))] == [96, 96]
+
+
+def test_threads_collectives_do_not_cross(cluster):
+    groups = pt.ParallelDevice(cluster.devices), pt.ParallelDevice(cluster.devices[::-1])
+
+    def work(n, group):
+        return {group.unpack(pt.all_reduce(group.pack([n] * 3), "sum"))[1].item() for _ in range(10)}
+
+    results = [in_thread(work, n, groups[n % 2]) for n in range(4)]
+    assert [result.result(PATIENCE) for result in results] == [{0}, {3}, {6}, {9}]
+
+
+def test_cancelling_releases_every_member(cluster):
+    group = pt.ParallelDevice(cluster.devices[:2])
+    step = pt.function(lambda x: pt.all_reduce(spin(x), "sum"))
+    step(group.pack([-1.0, -1.0]))
+    with pytest.raises(pt.errors.Cancelled), pt.Cancellation() as c, after(0.1, c.cancel):
+        step(group.pack([-1.0, 1.0]))
+    assert group.unpack(step(group.pack([-1.0, -2.0])))[0].item() == -3

@@ -1,0 +1,317 @@
+import gc
+import os
+import signal
+
+import numpy as np
+import pytest
+from cluster.workers import PATIENCE, after, eventually, in_thread, spin
+
+import plait as pt
+from plait.base import dtypes
+from plait.cluster.net import ring
+from plait.cluster.remote import stream
+from plait.core.op import Op
+
+M = np.float32([[1, 2], [3, 4]])
+
+
+@pt.function
+def checked(x):
+    pt.check(pt.all(x > 0), "not positive")
+    return x * 2
+
+
+def test_devices_join_the_context_and_results_stay_there(cluster, remote):
+    names = [f"/job:worker/replica:0/task:{task}/device:CPU:0" for task in range(3)]
+    assert [str(device) for device in pt.devices() if device.name.job == "worker"] == names
+    with pt.device("/job:worker/task:0"):
+        product = pt.asarray(M) @ pt.asarray(M)
+    assert (product.device, (product + pt.asarray(M)).device) == (remote, remote)
+    np.testing.assert_array_equal(product, M @ M, strict=True)
+    cluster.close()
+    assert remote not in pt.devices()
+    assert "<no value>" in repr(product)
+    with pytest.raises(pt.errors.Unavailable, match="closed"):
+        product.numpy()
+
+
+@pytest.mark.parametrize("over_tls", [False, True])
+def test_every_dtype_and_size_travels_with_its_bits(trio, served, key, over_tls):
+    random = np.random.default_rng(0)
+    arrays = [np.array([b"p\0q\0", b"", b"\xff" * 100_000], object), np.array(b"a\0", object), np.empty((0, 2), object)]
+    for dtype in [dtype for dtype in dtypes.BY_NAME.values() if dtype is not dtypes.string]:
+        for shape in [(), (0, 3), (2, 1, 3, 2), (5000,)]:
+            count = int(np.prod(shape)) * dtype.itemsize
+            data = random.integers(0, 2 if dtype is dtypes.bool_ else 256, count, np.uint8)
+            arrays.append(data.view(dtype.dtype).reshape(shape))
+    whole = ring.SLOTS * ring.SLOT_BYTES
+    sizes = [4096, 4097, ring.LEAST_BYTES - 1, ring.LEAST_BYTES, ring.SLOT_BYTES, ring.SLOT_BYTES + 1, 2 * whole + 3]
+    arrays += [random.integers(0, 256, size, np.uint8) for size in sizes]
+    with pt.cluster.connect({"w": [served.address] * 2} if over_tls else trio, key) as cluster:
+        sent = [pt.asarray(array).to_device(cluster.devices[0]).to_device(cluster.devices[1]) for array in arrays]
+        for tensor, array in zip(sent, arrays, strict=True):
+            back = tensor.numpy()
+            assert (back.shape, back.dtype) == (array.shape, array.dtype)
+            assert back.tolist() == array.tolist() if array.dtype == object else back.tobytes() == array.tobytes()
+        np.testing.assert_array_equal(pt.asarray(M).T.to_device(cluster.devices[0]).T[::-1], M[::-1])
+
+
+@pytest.mark.parametrize("size", [4, 1 << 20])
+def test_a_later_change_to_the_source_does_not_reach_the_worker(remote, size):
+    source, local = np.ones(size, np.float32), pt.ones(size)
+    first, second = pt.asarray(source, device=remote), local.to_device(remote)
+    source[:], local[0] = 7, 7
+    assert first.numpy().max() == second.numpy().max() == 1
+
+
+def test_inputs_move_from_worker_to_worker_once(cluster):
+    first, second, _ = cluster.devices
+    size = 1 << 18
+    theirs = pt.full(size, 2.0, device=second) + 1
+    before, heard = first.usage().received_bytes, second.stream.link.channel.received_bytes
+    sent = second.usage().sent_bytes
+    with pt.device(first):
+        total = pt.sum(theirs * pt.asarray(2.0, device="CPU:0") + theirs)
+    assert total.item() == 9 * size
+    pt.context().wait()
+    assert pt.context().cache_stats()["pending_transfers"] == 0
+    assert 4 * size < second.usage().sent_bytes - sent < 5 * size
+    assert first.usage().received_bytes - before < size > second.stream.link.channel.received_bytes - heard
+
+
+def test_a_moved_copy_is_not_reused_after_its_source_is_overwritten(cluster):
+    first, second, _ = cluster.devices
+    v = pt.Variable(M, device=first)
+    double = pt.function(lambda: v.assign(v * 2))
+    copies = []
+    for _ in range(3):
+        copies.append(v.read().to_device(second))
+        double()
+    v[0, 0] = 5
+    np.testing.assert_array_equal([*copies, v.read().to_device(second)], [M, 2 * M, 4 * M, [[5, 16], [24, 32]]])
+
+
+def test_a_function_is_sent_once_and_serves_every_batch_size(remote):
+    f = pt.function(lambda x: pt.sum(x[1:] * 2, axis=0), signature=[pt.Spec(("batch", 2), pt.float32)])
+    f(pt.asarray(M, device=remote)).numpy()
+    programs = remote.usage().programs
+    for rows in (1, 3, 7):
+        np.testing.assert_array_equal(f(pt.asarray(np.ones((rows, 2), np.float32), device=remote)), [2 * rows - 2] * 2)
+    assert remote.usage().programs <= programs
+
+
+def test_a_function_spans_workers_and_a_failure_in_one_part_changes_nothing(cluster):
+    first, second, _ = cluster.devices
+    count = pt.Variable(0, device=second)
+
+    @pt.function
+    def f(x):
+        count.assign_add(1)
+        with pt.device(first):
+            y = checked(x)
+        with pt.device(second):
+            return y + 1
+
+    np.testing.assert_array_equal(f(pt.asarray(M)), 2 * M + 1)
+    with pytest.raises(pt.errors.InvalidArgument, match="not positive"):
+        f(pt.asarray(-M)).numpy()
+    pt.context().wait()
+    assert (f(pt.asarray(M)).device, count.item()) == (second, 2)
+
+
+def test_packed_variables_alias_those_of_three_tasks(cluster):
+    parts = [pt.Variable(float(n), device=device) for n, device in enumerate(cluster.devices, 1)]
+    group = pt.ParallelDevice(cluster.devices)
+    packed = group.pack(parts)
+    total = pt.function(lambda: sum(group.unpack(packed)))
+    assert total().item() == 6
+    parts[1].assign(10.0)
+    assert total().item() == 14
+
+
+def test_an_error_keeps_its_class_and_names_the_line_and_device(remote):
+    x = pt.asarray(M, device=remote)
+    bad = pt.take(x, pt.asarray([5]), axis=0) + 1
+    for _ in range(2):
+        with pytest.raises(pt.errors.OutOfRange, match=rf"test_remote_device.py:\d+: take.* on {remote}: the index 5"):
+            bad.numpy()
+    checked(-x)
+    with pytest.raises(pt.errors.InvalidArgument, match=rf"test_remote_device.py:\d+: check.* on {remote}: not pos"):
+        pt.context().wait()
+    pt.context().wait()
+    np.testing.assert_array_equal(checked(x), 2 * M)
+
+
+def test_an_unseen_error_comes_at_the_next_read_or_at_the_close(cluster, remote):
+    x = pt.asarray(M, device=remote)
+    checked(-x)
+    assert in_thread(x.tolist).result(PATIENCE) == M.tolist()  # it is no other thread's business
+    with pytest.raises(pt.errors.InvalidArgument, match="not positive"):
+        x.numpy()
+    checked(-x)
+    with pytest.raises(pt.errors.InvalidArgument, match="not positive"):
+        cluster.close()
+
+
+def test_a_failed_call_or_assignment_leaves_the_variable(remote):
+    v, x = pt.Variable(M, device=remote), pt.asarray(M, device=remote)
+    step = pt.function(lambda x: v.assign_add(checked(x)))
+    step(x)
+    earlier = v.read()
+    for fail in (lambda: step(-x), lambda: v.assign(checked(-x)), lambda: v.__setitem__(pt.asarray(9), 0.0)):
+        for _ in range(2):
+            with pytest.raises((pt.errors.InvalidArgument, pt.errors.OutOfRange)):
+                fail()
+                remote.wait()
+    step(x), step(x)
+    np.testing.assert_array_equal([earlier, v], [3 * M, 7 * M])
+
+
+def test_memory_that_runs_out_on_the_worker_is_an_error_there(remote):
+    with pytest.raises(pt.errors.ResourceExhausted):
+        pt.broadcast_to(pt.asarray(1.0, device=remote), (1 << 45,)).numpy()
+    with pytest.raises(pt.errors.ResourceExhausted, match="memory of"):
+        pt.broadcast_to(pt.asarray(1.0), (1 << 45,)).to_device(remote)
+    assert pt.asarray(2, device=remote).item() == 2
+
+
+def test_dropping_a_tensor_or_leaving_frees_it(remote, other):
+    size, watcher = 1 << 20, other.devices[0]
+    gc.collect()
+    before = watcher.usage().live_bytes
+    dropped, kept = pt.ones(size, device=remote), pt.ones(size, device=remote)
+    eventually(lambda: watcher.usage().live_bytes - before > 7 * size)  # sent with no read or wait
+    del dropped
+    eventually(lambda: 3 * size < watcher.usage().live_bytes - before < 5 * size)
+    remote.stream.link.close()
+    eventually(lambda: watcher.usage().live_bytes - before < size)
+    assert kept.shape == (size,)
+
+
+def test_closing_stops_what_is_in_flight(cluster, remote, other, monkeypatch):
+    monkeypatch.setattr("plait.cluster.cluster._CLOSING_SECONDS", 0.1)
+    spin(pt.ones(1, device=remote)) + 1
+    cluster.close()
+    eventually(lambda: other.devices[0].usage().clients == 2)  # that of the fixture `trio` is the other
+
+
+def test_a_fast_producer_waits_and_cancelling_frees_it(remote):
+    x, issued = pt.ones(1, device=remote), 0
+    spin(-x).numpy()
+    with pt.Cancellation() as cancellation:
+        endless = spin(x)
+
+    def produce():
+        nonlocal issued
+        y = x
+        for issued in range(3000):  # noqa: B007
+            y = y + 1
+        return y.item()
+
+    result = in_thread(produce)
+    eventually(lambda: remote.stream.link.waiters)
+    assert issued <= stream.MAX_IN_FLIGHT + stream.BATCH
+    cancellation.cancel()
+    assert result.result(PATIENCE) == 3001
+    with pytest.raises(pt.errors.Cancelled):
+        endless.numpy()
+
+
+def test_cancelling_or_ctrl_c_stops_a_wait_and_its_loop(remote):
+    x = pt.ones(1, device=remote)
+    spin(-x).numpy()
+    with pytest.raises(pt.errors.Cancelled), pt.Cancellation() as c, after(0.1, c.cancel):
+        spin(x).numpy()
+    endless = spin(x)
+    with pytest.raises(KeyboardInterrupt), after(0.1, os.kill, os.getpid(), signal.SIGINT):
+        endless.numpy()
+    assert (x + 1).item() == 2
+
+
+def test_ctrl_c_inside_a_transfer_loses_no_tensor(remote):
+    big = pt.asarray(np.arange(1 << 21), device=remote)
+    for delay in (0.002, 0.005, 0.009):
+        with pytest.raises(KeyboardInterrupt), after(delay, os.kill, os.getpid(), signal.SIGINT):
+            for _ in range(5000):
+                pt.asarray(big.numpy(), device=remote)
+    np.testing.assert_array_equal(big, np.arange(1 << 21))
+
+
+def test_threads_share_a_device(remote):
+    v = pt.Variable(0, device=remote)
+
+    def work(n):
+        for step in range(50):
+            v.assign_add(1)
+            assert (pt.asarray(n, device=remote) * step).item() == n * step
+
+    for result in [in_thread(work, n) for n in range(4)]:
+        result.result(PATIENCE)
+    assert v.item() == 200
+
+
+def test_an_async_executor_gives_the_same_results(remote):
+    v = pt.Variable(M, device=remote)
+    with pt.Executor("async"):
+        v.assign_add(checked(v.read()))
+        np.testing.assert_array_equal(v, 3 * M)
+
+
+def test_python_never_travels(remote):
+    double = Op("my_double", lambda x: x, lambda x: 2 * x)
+    x = pt.asarray(M, device=remote)
+    with pytest.raises(pt.errors.Unimplemented, match="my_double"):
+        double(x._value)
+    with pytest.raises(pt.errors.Unimplemented, match="callback"):
+        pt.function(lambda x: pt.callback(np.negative, pt.Spec(x.shape, x.dtype), x))(x)
+
+
+def test_clients_share_named_variables_and_nothing_else(trio, other):
+    with pt.cluster.connect(trio) as maker:
+        mine = pt.Variable(M, device=maker.devices[0], shared_name="w")
+        private = pt.asarray(M, device=maker.devices[0])
+        with pytest.raises(pt.errors.AlreadyExists):
+            pt.Variable(M, device=other.devices[0], shared_name="w")
+        mine[0] = 0
+        private.numpy()
+        handle = other.devices[0].stream.new_handle()
+        handle.id = private._value.payload.id + 1000
+        with pytest.raises(pt.errors.InvalidArgument, match="this client has no"):
+            other.devices[0].stream.fetch(handle)
+    theirs = pt.Variable.lookup("w", other.devices[0])
+    assert theirs.tolist() == [[0, 0], [3, 4]]
+    with pytest.raises(pt.errors.NotFound):
+        pt.Variable.lookup("w", other.devices[1])
+    other.devices[0].unshare("w")
+    with pytest.raises(pt.errors.FailedPrecondition, match="deleted"):
+        theirs.numpy()
+
+
+def test_updates_of_a_shared_variable_are_atomic_across_clients(remote, other):
+    mine = pt.Variable(0, device=remote, shared_name="count")
+    theirs = pt.Variable.lookup("count", other.devices[0])
+    compiled = pt.function(lambda: theirs.assign_add(1))
+
+    def queued():
+        with pt.Executor("async"):
+            mine.assign_add(1)
+
+    adders = [in_thread(lambda f=f: [f() for _ in range(20)]) for f in (lambda: mine.assign_add(1), compiled, queued)]
+    for adder in adders:
+        adder.result(PATIENCE)
+    assert (mine.item(), theirs.item()) == (60, 60)
+    remote.unshare("count")
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_forked_child_cannot_disturb_the_connection(remote):
+    x = pt.asarray(M, device=remote)
+    if not (child := os.fork()):
+        try:
+            x.numpy()
+        except pt.errors.FailedPrecondition:
+            os._exit(0)
+        finally:
+            os._exit(1)
+    assert os.waitpid(child, 0)[1] == 0
+    np.testing.assert_array_equal(x, M)
