@@ -10,7 +10,7 @@ demo: .venv/base.ready
 test: .venv/dev.ready
 	$(BIN)/python -m pytest -n auto --maxprocesses 8 --ignore tests/interop $(ARGS)
 
-test-interop: .venv/dev.ready .venv/interop.ready
+test-interop: .venv/dev.ready .venv/peers.ready
 	$(BIN)/python -m pytest tests/interop $(ARGS)
 
 lint: .venv/dev.ready
