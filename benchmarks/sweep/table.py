@@ -128,8 +128,7 @@ def linear_algebra() -> Iterator[Row]:
     for general, definite, suffix in (("a", "spd", ""), ("many", "spds", " batched")):
         for row in [
             *ops("cholesky det eigvalsh inv matrix_rank pinv slogdet", definite, "linalg."),
-            *ops("eig eigvals qr svd svdvals", general, "linalg.", sizes),
-            op("linalg.eigh", definite, essence=sizes),
+            *ops("eig eigh eigvals qr svd svdvals", general, "linalg.", sizes),
             op("linalg.solve", f"{definite}, {general}"),
             op("linalg.matrix_power", f"{general}, 3"),
         ]:

@@ -102,6 +102,8 @@ class _Capsule:
 
 
 def _host_array(producer: Any, **options: Any) -> np.ndarray:
+    if type(producer) is np.ndarray and producer.dtype.isbuiltin == 1:  # it needs no capsule
+        return producer.view()
     try:
         capsule = producer.__dlpack__(max_version=_VERSION, **options)
     except TypeError:  # a producer from before DLPack 1.0 takes no such arguments

@@ -271,7 +271,7 @@ def clip(x: Operand, /, min: Operand = None, max: Operand = None) -> Tensor:
     if x.dtype.kind in dtypes.INTEGER:  # a bound beyond the dtype's range holds nothing back
         min = None if type(min) is int and min < x.dtype.limits[0] else min
         max = None if type(max) is int and max > x.dtype.limits[1] else max
-    return _clip(x, *[None if bound is None else paired(x, bound)[1] for bound in (min, max)])
+    return _clip(x, None if min is None else paired(x, min)[1], None if max is None else paired(x, max)[1])
 
 
 @composite()

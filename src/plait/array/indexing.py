@@ -310,8 +310,8 @@ def apply_update(old: Value, update: Update | HostUpdate, is_alone: bool) -> Val
         result = old if is_free else unshared(old)
         source = update.new.payload
         try:  # NumPy writes nothing unless the whole key is good
-            is_basic = _BASIC.issuperset(map(type, update.host_key))
-            result.payload[update.host_key] = source if is_basic else np.asarray(source, order="C")
+            is_ready = source.flags.c_contiguous or _BASIC.issuperset(map(type, update.host_key))
+            result.payload[update.host_key] = source if is_ready else np.asarray(source, order="C")
             return result
         except (IndexError, TypeError, ValueError):
             update, is_alone = _plan_primitive(Tensor(old), update.key, Tensor(update.new)), False  # names the fault

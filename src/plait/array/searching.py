@@ -1,6 +1,7 @@
 """Functions that look for values. Where the shape of a result depends on what is found, they run only eagerly."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -43,17 +44,35 @@ def nonzero(x: Operand, /) -> tuple[Tensor, ...]:
     return tuple([adopted(found, x) for found in host_values(x, "nonzero").astype(bool, copy=False).nonzero()])
 
 
-def _unique(x: Tensor, name: str, **extras: bool) -> list[Tensor]:
-    """`np.unique`'s results, in order. A tensor that is being differentiated gives its own elements as the values."""
-    array = host_values(x, name).astype(x.dtype.widened.dtype, copy=False)
-    wants_index = extras.pop("return_index", False)
-    is_plain = not x._value.handler.level and x.dtype.kind != "float"  # of 0.0 and -0.0, the first must be kept
-    if is_plain and not wants_index:
-        found = np.unique(array, equal_nan=False, **{**extras, "return_counts": True})  # type: ignore[call-overload]
-        return [adopted(each, x) for each in found]
-    found = np.unique(array, return_index=True, equal_nan=False, **extras)  # type: ignore[call-overload]
-    indices, *rest = (adopted(each, x) for each in found[1:])
-    return [take(x, indices), *[indices] * wants_index, *rest]
+def _by_counting(array: np.ndarray, low: Any, fields: Sequence[str]) -> list[np.ndarray]:
+    """What `np.unique` gives, without a sort, for integers that lie close together."""
+    offsets = np.subtract(array, low, dtype=np.int64, casting="unsafe").ravel()
+    counts = np.bincount(offsets)
+    (present,) = counts.nonzero()
+    found = {"values": present.astype(array.dtype) + low, "counts": counts[present]}
+    if "index" in fields:
+        np.minimum.at(first := np.full(len(counts), array.size), offsets, np.arange(array.size))
+        found["index"] = first[present]
+    if "inverse" in fields:
+        counts[present] = np.arange(len(present))
+        found["inverse"] = counts[offsets].reshape(array.shape)
+    return [found[field] for field in ("values", *fields)]
+
+
+def _unique(x: Tensor, name: str, *fields: str) -> list[Tensor]:
+    """The values, then `np.unique`'s other results. A tensor that is being differentiated gives its own elements."""
+    array = host_values(x, name)
+    if array.dtype.kind in "iu" and array.size:
+        low, high = np.minimum.reduce(array, None), np.maximum.reduce(array, None)
+        if int(high) - int(low) < 2 * array.size:
+            return [adopted(each, x) for each in _by_counting(array, low, fields)]
+    needs_index = x._value.handler.level or x.dtype.kind == "float"  # of 0.0 and -0.0, the first must be kept
+    # With nothing more to give, NumPy would hash, which is slower than sorting.
+    asked = [f for f in ("index", "inverse", "counts") if f in fields or (f == "index" and needs_index)] or ["counts"]
+    options: dict[str, Any] = {f"return_{field}": True for field in asked}
+    values, *rest = np.unique(array.astype(x.dtype.widened.dtype, copy=False), equal_nan=False, **options)
+    found = {field: adopted(each, x) for field, each in zip(asked, rest, strict=True)}
+    return [take(x, found["index"]) if needs_index else adopted(values, x), *[found[field] for field in fields]]
 
 
 def unique_all(x: Operand, /) -> UniqueAll:
@@ -61,17 +80,17 @@ def unique_all(x: Operand, /) -> UniqueAll:
 
     Each NaN is distinct from every other.
     """
-    return UniqueAll(*_unique(as_tensor(x), "unique_all", return_index=True, return_inverse=True, return_counts=True))
+    return UniqueAll(*_unique(as_tensor(x), "unique_all", "index", "inverse", "counts"))
 
 
 def unique_counts(x: Operand, /) -> UniqueCounts:
     """The distinct `values` in order, and the `counts` of each."""
-    return UniqueCounts(*_unique(as_tensor(x), "unique_counts", return_counts=True))
+    return UniqueCounts(*_unique(as_tensor(x), "unique_counts", "counts"))
 
 
 def unique_inverse(x: Operand, /) -> UniqueInverse:
     """The distinct `values` in order, and the `inverse_indices` into them that rebuild `x`."""
-    return UniqueInverse(*_unique(as_tensor(x), "unique_inverse", return_inverse=True)[:2])
+    return UniqueInverse(*_unique(as_tensor(x), "unique_inverse", "inverse"))
 
 
 def unique_values(x: Operand, /) -> Tensor:

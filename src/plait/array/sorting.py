@@ -1,18 +1,23 @@
 """Functions that order elements. NaN counts as the greatest, and equal elements keep their order."""
 
+import math
 from typing import NamedTuple
 
+from plait.array import statistics
 from plait.array.checks import check
 from plait.array.composite import composite
 from plait.array.convert import as_axis, as_int
-from plait.array.creation import full
+from plait.array.creation import full, narrow_positions
+from plait.array.elementwise import astype, isnan, where
 from plait.array.indexing import take_along_axis
-from plait.array.manipulation import flip, moveaxis
+from plait.array.manipulation import concat, flip, moveaxis
 from plait.array.tensor import Tensor
-from plait.base import dims
+from plait.base import dims, dtypes
 from plait.base.dims import Dim
 from plait.base.errors import InvalidArgument
 from plait.primitives import sorting
+
+_FEW = 5  # so many compiled passes over the elements beat a partial sort
 
 
 class TopK(NamedTuple):
@@ -39,6 +44,18 @@ def argsort(x: Tensor, /, axis: int = -1, *, descending: bool = False, stable: b
     return _order(x, axis, x.shape[as_axis(axis, x.ndim)], bool(descending))
 
 
+def _greatest_in_turn(x: Tensor, axis: int, count: int) -> Tensor:
+    """The places of the greatest elements, by a search for each among those not yet chosen."""
+    places, chosen = narrow_positions(x.shape, as_axis(axis, x.ndim), x), []
+    lowest, is_free = -math.inf if x.dtype.kind == "float" else x.dtype.limits[0], places >= 0
+    for _ in range(count):
+        best = statistics.max(where(is_free, x, lowest), axis, keepdims=True)
+        found = where(is_free & ((x == best) | isnan(x)), places, places.dtype.limits[1])
+        chosen.append(statistics.min(found, axis, keepdims=True))
+        is_free = is_free & (places != chosen[-1])
+    return astype(concat(chosen, axis=axis), dtypes.int64)
+
+
 @composite()
 def top_k(x: Tensor, /, k: int, axis: int = -1, *, largest: bool = True) -> TopK:
     """The `values` and `indices` of the `k` greatest elements along an axis, greatest first; or of the least."""
@@ -47,5 +64,6 @@ def top_k(x: Tensor, /, k: int, axis: int = -1, *, largest: bool = True) -> TopK
         raise InvalidArgument(f"an axis of size {length} does not have {k} elements to choose")
     if not dims.surely_at_most(k, length):
         check(full((), length) >= k, f"the axis has fewer than {k} elements")
-    indices = _order(x, axis, k, bool(largest))
+    is_few = largest and 0 < k <= _FEW and x.dtype.kind in dtypes.REAL
+    indices = _greatest_in_turn(x, axis, k) if is_few else _order(x, axis, k, bool(largest))
     return TopK(take_along_axis(x, indices, axis=axis), indices)

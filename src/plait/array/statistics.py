@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from plait.array.composite import composite
+from plait.array.composite import composite, unary
 from plait.array.convert import Operand, as_axes, as_axis, as_int, as_tensor, inexact, located, operands
 from plait.array.creation import full, full_like, narrow_positions
 from plait.array.elementwise import astype, conj, exp, isfinite, isnan, log, on_parts, real, sqrt, where
@@ -40,7 +40,7 @@ def in_full_precision(x: Tensor) -> tuple[Tensor, DType]:
     return astype(x, dtype.widened), dtype
 
 
-@composite()
+@unary
 def stop_gradient(x: Tensor, /) -> Tensor:
     """`x`, as a constant to every derivative."""
     return Tensor(arithmetic.stop_gradient(x._value))

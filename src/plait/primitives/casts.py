@@ -42,7 +42,7 @@ def _float32_rounded_to_odd(x: np.ndarray) -> np.ndarray:
 def cast_array(x: np.ndarray, dtype: DType) -> np.ndarray:
     source = dtypes.from_numpy(x.dtype)
     if source.kind == "complex" and dtype.kind in dtypes.REAL:
-        return cast_array(x.real, dtype)
+        return x.real if x.real.dtype == dtype.dtype else cast_array(x.real, dtype)
     if source.kind == "float" and dtype.kind in dtypes.INTEGER:
         return _saturate(x, dtype)
     if dtype is dtypes.bfloat16 and source.itemsize >= 4 and source is not dtypes.float32:

@@ -88,7 +88,7 @@ def _cholesky_jvp(tangents: Values, inputs: Values, lower: Value) -> Value:
     return dot(lower, where(band(inner).eq(0), inner * 0.5, only(inner, band(inner) < 0)))
 
 
-cholesky = library("cholesky", _square, lapack.on_one_thread(np.linalg.cholesky), **derivatives(_cholesky_jvp))
+cholesky = library("cholesky", _square, lapack.on_one_thread(lapack.cholesky), **derivatives(_cholesky_jvp))
 
 
 def _cofactors_jvp(tangents: Values, inputs: Values, c: Value) -> Value:

@@ -4,7 +4,6 @@ The int64 indices share one shape, and stand for consecutive axes from `axis` on
 """
 
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import Any, Literal
 
 import numpy as np
@@ -44,9 +43,11 @@ def _infer_gather(x: Spec, *indices: Spec, axis: int) -> Spec:
 
 
 def _gather_array(x: np.ndarray, *indices: np.ndarray, axis: int) -> np.ndarray:
-    with suppress(IndexError):  # NumPy checks the indices itself, unless there is nothing to read
+    try:  # NumPy checks the indices itself, unless there is nothing to read
         if x.size:
             return x[(slice(None),) * axis + (*indices, ...)]
+    except IndexError:
+        pass
     return x[_checked_key(x, indices, axis)]
 
 

@@ -87,6 +87,7 @@ def _routine(name: str, failure: str) -> Callable[..., Any]:
 
 
 solve, inv = _routine("solve", "singular matrix"), _routine("inv", "singular matrix")
+cholesky = _routine("cholesky_lo", "matrix is not positive definite")
 _eigh, _eigvalsh = (_routine(name, "the eigenvalues did not converge") for name in ("eigh_lo", "eigvalsh_lo"))
 _svdvals, _svd, _whole_svd = (_routine(name, "the SVD did not converge") for name in ("svd", "svd_s", "svd_f"))
 

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -54,7 +54,7 @@ def _accumulator(dtype: np.dtype[Any], ufunc: np.ufunc) -> np.dtype[Any]:
 
 
 def _arithmetic_rules(ufunc: np.ufunc, combine: Combine) -> dict[str, Any]:
-    reduce, identity = ufunc.reduce, ufunc.identity
+    reduce, identity = cast(Any, ufunc.reduce), ufunc.identity  # its arguments go by position, which is quicker
 
     def infer(x: Spec, axes: Axes) -> Spec:
         require_axes(x, axes)
@@ -198,8 +198,7 @@ def _running_rules(ufunc: np.ufunc, combine: Combine) -> dict[str, Any]:
         return x
 
     def kernel(x: np.ndarray, axis: int) -> np.ndarray:
-        wide = _accumulator(dtype := x.dtype, ufunc)
-        return np.asarray(ufunc.accumulate(np.asarray(x, wide), axis, wide), dtype)
+        return ufunc.accumulate(x, axis, _accumulator(x.dtype, ufunc)).astype(x.dtype, copy=False)
 
     def loops(x: Source, axis: int) -> Loops:
         wide = x.dtype.widened
