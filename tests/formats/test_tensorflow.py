@@ -173,6 +173,13 @@ def test_inputs_that_share_a_size_compile_once_and_may_still_broadcast(load):
         model(a=[1.0, 2.0], b=[1.0, 2.0, 3.0])
 
 
+def test_the_sizes_after_many_strided_windows_stay_short(load):
+    settings = {"ksize": "list { i: [1, 3, 3, 1] }", "strides": "list { i: [1, 2, 2, 1] }", "padding": 's: "VALID"'}
+    pools = "".join(node(f"p{n + 1}", "MaxPool", f"p{n}", **settings) for n in range(6))
+    height = load(placeholder("p0", 1, -1, -1, 1) + pools).outputs["p6"].shape[1]
+    assert str(height) == "((p0_1 + 1) // (64)) - 1"
+
+
 def test_channels_may_come_first(load):
     settings = {"strides": "list { i: [1, 1, 1, 2] }", "padding": 's: "VALID"', "data_format": 's: "NCHW"'}
     text = placeholder("x", 1, 3, 2, 4) + const("w", [1, 1, 3, 2], W.ravel().tolist(), "FLOAT")

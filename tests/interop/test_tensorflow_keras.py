@@ -142,14 +142,15 @@ def on_videos(x):
 @pytest.mark.parametrize(
     ("build", "shape"), [(on_sequences, (None, 4)), (on_images, (None, None, 4)), (on_videos, (4, 6, 6, 2))]
 )
-def test_the_usual_layers(tmp_path, build, shape):
+def test_the_usual_layers(tmp_path, build, shape, monkeypatch):
     keras.utils.set_random_seed(0)
     given = keras.Input(shape, name="x")
     original = keras.Model(given, build(given))
     keras_models.make_lifelike(original, None)
     original.export(str(tmp_path), verbose=False)
     model = pt.load(tmp_path)
-    assert None not in model.outputs.values(), model.graph
+    model.program()
+    monkeypatch.delattr(Code, "trace")  # one graph must serve all sizes
     for batch, size in [(1, 9), (3, 12)]:
         x = np.random.default_rng(0).normal(size=(batch, *[n or size for n in shape])).astype("float32")
         x[0, -2:] = 0  # for the mask

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import plait as pt
+from plait.formats.program import Code
 
 tf = pytest.importorskip("tensorflow")
 from tensorflow.python.framework import op_def_registry  # noqa: E402
@@ -336,9 +337,11 @@ def saved(tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", CASES | SIZED_BY_VALUES)
-def test_results_match(saved, name):
+def test_results_match(saved, name, monkeypatch):
     model = pt.load(saved[0], signature=name)
-    assert (None not in model.outputs.values()) == (name in CASES), model.graph
+    if name in CASES:  # one graph must serve all sizes
+        model.program()
+        monkeypatch.delattr(Code, "trace")
     for sizes in SIZES:
         inputs = {key: example(key, sizes) for key in model.inputs}
         actual = model(**inputs)

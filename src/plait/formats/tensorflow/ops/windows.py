@@ -48,6 +48,13 @@ def _require_spatial(data_format: str = "", **attributes: Any) -> None:
                 raise Unimplemented(f"{name} {entries!r:.100}, which act on the batch or the channels")
 
 
+def _plainly_sized(result: Tensor, x: Tensor, windows: Windows) -> Tensor:
+    """Without the clamps for an input smaller than its window, whose formulas would double at every layer."""
+    axes = zip(x.shape[1:-1], windows.padding, windows.spans, windows.strides, strict=True)
+    counts = [(length + sum(sides) - span) // stride + 1 for length, sides, span, stride in axes]
+    return in_shape(result, (x.shape[0], *counts, result.shape[-1]))
+
+
 windowed = partial(op, vet=_require_spatial)
 
 
@@ -68,7 +75,9 @@ def convolution(
         x = in_shape(x, (*x.shape[:-1], w.shape[-2]))
     sides = layout.padding(padding, explicit_paddings)
     groups = max(x.shape[-1] // w.shape[-2], 1)
-    return layout.outward(_convolve(w.ndim - 2, x, w, layout.spatial(strides), sides, gaps, groups, None))
+    windows = Windows(x, w.ndim - 2, w.shape[:-2], layout.spatial(strides), sides, gaps)
+    result = _convolve(w.ndim - 2, x, w, windows.strides, sides, gaps, groups, None)
+    return layout.outward(_plainly_sized(result, x, windows))
 
 
 @windowed("DepthwiseConv2dNative", attributes_of=convolution)
@@ -100,7 +109,8 @@ def _pool(
 ) -> Tensor:
     layout = Layout(data_format)
     x, sides = layout.inward(x), layout.padding(padding, explicit_paddings)
-    return layout.outward(reduce(x, _windows(x, x.ndim - 2, layout.spatial(ksize), layout.spatial(strides), sides, 1)))
+    windows = _windows(x, x.ndim - 2, layout.spatial(ksize), layout.spatial(strides), sides, 1)
+    return layout.outward(_plainly_sized(reduce(x, windows), x, windows))
 
 
 windowed("MaxPool", "MaxPool3D")(partial(_pool, _greatest))
