@@ -49,9 +49,9 @@ def _reducing(op: Callable[..., Tensor]) -> Callable[..., Tensor]:
 def updated(x: Tensor, op: Binary, other: Any) -> Tensor:
     """The result of an augmented assignment, which must be like `x`."""
     result = op(x, other)
-    if not result._value.spec.fits(x._value.spec):
-        error = InvalidArgument(f"the result would be {result._value.spec}, which cannot replace {x._value.spec}")
-        raise error.at(dispatch.describe_call(f"{op.__name__} in place", [x._value.spec]))
+    if (new := result._value.spec) is not (old := x._value.spec) and not new.fits(old):
+        error = InvalidArgument(f"the result would be {new}, which cannot replace {old}")
+        raise error.at(dispatch.describe_call(f"{op.__name__} in place", [old]))
     return result
 
 

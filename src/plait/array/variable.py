@@ -18,7 +18,7 @@ from plait.core.scope import PLAIN, current
 from plait.core.state import Cell
 from plait.core.value import Value
 
-_NUMBERS, _AS_IT_IS = (int, float), nullcontext()
+_AS_IT_IS = nullcontext()
 
 
 class Variable(Tensor):
@@ -103,7 +103,7 @@ class Variable(Tensor):
 
     def _update(self, op: Binary, other: Any) -> Self:
         with self._cell.lock:
-            if current() is PLAIN and (type(other) in _NUMBERS or not self._is_far(other)):
+            if current() is PLAIN and not self._is_far(other):
                 result = updated(self, op, other)
             else:
                 with self._at_home():
@@ -112,10 +112,7 @@ class Variable(Tensor):
         return self
 
     def _is_far(self, operand: Any) -> bool:
-        device = self._cell.spec.device
-        if type(operand) is Tensor:
-            return operand._value.spec.device is not device
-        return isinstance(operand, Tensor) and operand.device is not device
+        return isinstance(operand, Tensor) and operand._value.spec.device is not self._cell.spec.device
 
     def _at_home(self) -> AbstractContextManager[None]:
         """An assignment runs at the variable, whatever the scope or the operand's device."""

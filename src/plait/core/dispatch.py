@@ -20,7 +20,7 @@ def execute(op: "Op", inputs: Sequence["Value"], attrs: "Attrs", near: "Device |
     """Apply a primitive. It runs on `near` if neither the scope nor an input says where."""
     try:
         if (top := transform_for(inputs)) is not None:
-            if near is None or inputs or scope.current().device:
+            if inputs or near is None or scope.current().device:
                 return top.execute(op, inputs, attrs)
             with scope.changed(device=near):
                 return top.execute(op, inputs, attrs)
@@ -80,11 +80,12 @@ def _unplaced(near: "Device | None") -> "Device":
 def route(device: "Device", inputs: Sequence["Value"]) -> tuple["Handler", Sequence["Value"]]:
     """The handler in front of a device, and the inputs as that should get them."""
     active = scope.current()
-    if active is not scope.PLAIN:
+    if active.cancellations:
         scope.require_uncancelled()
+    if active.placement != "silent":
         require_placed(inputs, device)
-        if active.executor is not None:
-            return active.executor.before(device), inputs
+    if active.executor is not None:
+        return active.executor.before(device), inputs
     handler = device.handler if active.observer is None else active.observer(device)
     for value in inputs:
         if value.handler is not device:

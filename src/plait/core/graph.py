@@ -100,9 +100,8 @@ class Graph:
 
     def result_specs(self, device: "Device") -> list[Spec]:
         """The outputs' specs, on that device."""
-        if (Spec, device) not in self.derived:
-            self.derived[Spec, device] = [value.spec.on(device) for value in self.outputs]
-        return self.derived[Spec, device]
+        key = Spec, device
+        return self.derived.get(key) or self.derived.setdefault(key, [value.spec.on(device) for value in self.outputs])
 
     def specs_for(self, specs: Sequence[Spec], values: Sequence[Value]) -> tuple[Spec, ...]:
         """The specs of some of its values, when the inputs have these specs."""

@@ -47,7 +47,7 @@ def place(inputs: Iterable["Value"]) -> "Device | None":
                 chosen = device
             elif device.wraps and chosen.wraps and (active.trace is None or active.trace.records_lines):
                 raise InvalidArgument(f"its inputs are on both {chosen} and {device}; choose one with pt.device")
-        if chosen is not None and chosen.context is not active.context:
+        if chosen is not None and (owner := chosen.context) and (active.context or owner.is_closed):
             return chosen.at_home()
     return chosen
 

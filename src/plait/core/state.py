@@ -58,14 +58,16 @@ class Cell:
         return {self: value}
 
     def placed(self, value: Value) -> Value:
-        if self.spec.device is None:
+        device = self.spec.device
+        if device is None:
             raise FailedPrecondition("a variable made inside a traced function was used after it ended")
         if self.is_deleted:
             self.latest()
-        if value.handler is not self.spec.device:
+        if value.handler is not device:
             with scope.storing():
-                value = self.spec.device.receive(value)
-        self.spec.device.settle((value,))
+                value = device.receive(value)
+        if device.priority:  # a local CPU's work is done when it returns
+            device.settle((value,))
         return value
 
     def latest(self) -> Value:

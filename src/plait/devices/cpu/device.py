@@ -96,10 +96,11 @@ class Cpu(Device):
     def call(self, graph: Graph, inputs: Sequence[Value]) -> Values:
         if not graph.is_static and not can_compile(graph):
             return super().call(graph, inputs)
-        if compiled := graph.derived.get((self, Executable, current().cores)):  # so that the bits are the same
+        derived, cores = graph.derived, current().cores
+        if compiled := derived.get((self, Executable, cores)):  # so that the bits are the same
             arrays = compiled.run(*inputs, *[False] * len(compiled.reusable))
         else:
-            results = self.prepare(graph)(*[value.payload for value in inputs])
+            results = (derived.get((self, cores)) or self.prepare(graph))(*[value.payload for value in inputs])
             arrays = (results,) if len(graph.outputs) == 1 else results
         if not graph.is_static:
             return tuple(map(self.from_numpy, arrays))
