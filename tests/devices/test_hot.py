@@ -33,3 +33,18 @@ def test_a_busy_op_is_compiled_once_whatever_the_layout(monkeypatch):
         assert pt.argmax(x, 1).tolist() == data.argmax(1).tolist()
         assert pt.argmax(x.mT, 1).tolist() == data.argmax(0).tolist()
     assert layouts == [()]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("shape", [(255,), (3, 85), (85, 3), (4, 8, 8)])
+def test_short_sums_keep_their_bits(shape, dtype, monkeypatch):
+    rng = np.random.default_rng(0)
+    data = (rng.standard_normal(shape) * 10.0 ** rng.integers(-9, 9, shape)).astype(dtype)
+
+    def sums():
+        calls = [(pt.sum, None), *[(op, axis) for op in (pt.sum, pt.cumulative_sum) for axis in (0, -1)]]
+        return [op(x, axis).numpy().tobytes() for op, axis in calls for x in (data, np.full_like(data, -0.0))]
+
+    before = sums()
+    monkeypatch.setattr(hot, "HOT_CALLS", 0)
+    assert sums() == before

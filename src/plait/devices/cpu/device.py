@@ -117,7 +117,7 @@ class Cpu(Device):
                 native = general.derived.setdefault(native.pool, native)
                 graph.derived[key] = lambda *arrays: native.run(*arrays)
             else:
-                graph.derived[key] = hot.compiled_when_hot(self, graph, reference.straight_line(graph))
+                graph.derived[key] = hot.compiled_when_hot(self, graph)
         return graph.derived[key]
 
     def compile(self, graph: Graph, reusable: Mapping[int, int]) -> Executable:

@@ -7,19 +7,20 @@ import numpy as np
 
 from plait.core.graph import Graph
 from plait.core.handler import Device
+from plait.devices.cpu.reference import straight_line
 from plait.primitives.arithmetic import stop_gradient
-from plait.primitives.exactness import is_exact
+from plait.primitives.exactness import made_exact
 from plait.primitives.families import Elementwise
 
 HOT_CALLS = 4096  # by then NumPy's calls have cost about as much as compiling will
 _MOST_ELEMENTS = 1 << 16  # compiled code would fill in a large broadcast, which NumPy leaves as a view
 
 
-def compiled_when_hot(device: Device, graph: Graph, through_numpy: Callable[..., Any]) -> Callable[..., Any]:
+def compiled_when_hot(device: Device, graph: Graph) -> Callable[..., Any]:
     is_small = all(value.spec.is_static and value.spec.size <= _MOST_ELEMENTS for value in graph.outputs)
-    if not is_small or _is_one_call(graph) or not all(map(is_exact, graph.nodes)):
-        return through_numpy
-    calls, native = 0, None
+    if not is_small or _is_one_call(graph) or (exact := made_exact(graph)) is None:
+        return straight_line(graph)
+    through_numpy, calls, native = straight_line(exact), 0, None
 
     def run(*arrays: np.ndarray) -> Any:
         nonlocal calls, native
@@ -28,7 +29,7 @@ def compiled_when_hot(device: Device, graph: Graph, through_numpy: Callable[...,
                 return through_numpy(*arrays)
             from plait.devices.cpu.native import Native  # loads LLVM
 
-            native = Native(device, graph, {}, takes_payloads=True, for_gaps=through_numpy)
+            native = Native(device, exact, {}, takes_payloads=True, for_gaps=through_numpy)
         return native.run(*arrays)
 
     return run
