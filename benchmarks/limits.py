@@ -41,7 +41,7 @@ def best_rate(run: Callable[[int], object]) -> float:
         return perf_counter() - start
 
     iterations = 1
-    while min(seconds(iterations), seconds(iterations)) < TRIAL_SECONDS:
+    while any(seconds(iterations) < TRIAL_SECONDS for _ in range(TRIALS)):  # noise can make a few short runs look long
         iterations *= 2
     return iterations / min(seconds(iterations) for _ in range(TRIALS))
 
