@@ -546,3 +546,41 @@ def test_branches_update_carries_and_variables_in_place():
     with pytest.raises(pt.errors.OutOfRange):
         guarded(A(999))
     assert v.tolist() == [0, 1, 9, 7, *range(4, 1000)]
+
+
+@pytest.mark.parametrize("dtype", [pt.float64, pt.bfloat16])
+def test_the_gradient_of_a_lookup_in_a_loop_costs_only_its_rows(dtype):
+    tokens, table = A([[0, 7, 7], [999, -1, 3], [7, 2, 0]]), pt.ones((1000, 2), dtype=dtype)
+
+    def by_scan(flow, table, scale=0):
+        def step(total, rows):
+            return 2 * total + pt.sum(table[rows] * table[rows[0]]) + (scale and pt.sum(table[:3] * scale)), None
+
+        return flow.scan(step, table[0, 0] * 0, tokens)[0]
+
+    def by_while(flow, table):
+        return flow.while_loop(
+            lambda s: s[0] < 3, lambda s: (s[0] + 1, s[1] + table[tokens[s[0]]].sum()), (A(0), table[0, 0])
+        )[1]
+
+    def gradients(flow, table):
+        return [pt.grad(partial(fn, flow))(table) for fn in (by_scan, partial(by_scan, scale=2), by_while)]
+
+    assert_close(pt.function(partial(gradients, pt))(table), gradients(Python, table), rtol=0, atol=0)
+    steps = pt.function(pt.grad(partial(by_scan, pt))).lower(table).graph.nodes
+    body = [node for node in steps if node.op.name == "scan"][-1].attrs["body"]
+    assert {node.op.name for node in body.nodes if node.outputs[0].shape == table.shape} == {"scatter"}
+
+
+def test_a_loop_saves_the_elements_that_it_read_and_not_the_whole_carry():
+    def filled(flow, x):
+        def step(row, n):
+            row = row * 1
+            row[n] = x * row[n - 1]
+            return row, None
+
+        return pt.sum(flow.scan(step, pt.ones(100, dtype=x.dtype), pt.arange(20))[0])
+
+    compiled = pt.function(pt.grad(partial(filled, pt)))
+    assert_close(compiled(X[0]), pt.grad(partial(filled, Python))(X[0]))
+    assert max(value.spec.size for node in compiled.lower(X[0]).graph.nodes for value in node.outputs) == 100

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from plait.base import dtypes
+from plait.base import dims, dtypes
 from plait.base.cache import Cache
 from plait.base.errors import Unimplemented, user_line
 from plait.core import dispatch, scope
@@ -14,7 +14,8 @@ from plait.core.handler import Attrs, Transform, Values
 from plait.core.op import Op
 from plait.core.trace import Trace
 from plait.core.value import Value
-from plait.transforms.rules import Flags, HigherOrder, Pull, Tangents, chosen, derived, is_seen, placed, present
+from plait.transforms.rules import Flags, HigherOrder, Pull, Tangents, chosen, derived, is_seen, present
+from plait.transforms.sums import accumulating
 
 _BACKWARD = " (backward)"
 
@@ -195,6 +196,12 @@ class _Joint:
         return nodes[::-1], needed
 
 
+def _is_excerpt(node: Node) -> bool:
+    """Whether it picks so little from its operand that saving the result is far cheaper than saving that."""
+    sizes = [dims.estimate(value.spec.size) for value in (*node.inputs[:1], *node.outputs)]
+    return len(sizes) == 2 and sizes[0] >= 16 * sizes[1]
+
+
 class Split:
     """A graph as a `forward` graph with more outputs at the end, and backward graphs that take the `kept` values.
 
@@ -209,7 +216,8 @@ class Split:
         for node in joint.forward:
             if varying is None or not changing.isdisjoint(node.inputs) or is_seen([node]):
                 changing.update(node.outputs)
-                stored += () if node.op.element else node.outputs
+                is_excerpt = varying is not None and _is_excerpt(node)
+                stored += () if node.op.element and not is_excerpt else node.outputs
         at_hand = {*inputs, *stored, *changing.intersection(outputs)}
         needed = at_hand if joint.is_stuck else at_hand & joint.way_back(at_hand)[1]
         if varying is None:  # called by itself, a backward graph reads its symbols off its inputs
@@ -244,7 +252,12 @@ class Split:
                 found = self._backward.put(arriving, self._cut(_Joint(self._graph, self._wanted, arriving)))
         return found
 
-    def pull(self, saved: Sequence[Value], cotangents: Tangents) -> Tangents:
+    def pull(self, saved: Sequence[Value], cotangents: Tangents, totals: Tangents = ()) -> Tangents:
+        """The inputs' cotangents, each added to its total if it has one."""
         graph, used = self.backward(present(cotangents))
         given = [ct for ct, flag in zip(cotangents, self.reached, strict=True) if flag and ct is not None]
-        return placed(dispatch.call(graph, [*saved, *given]), used)
+        totals = totals or [None] * len(used)
+        if sums := [total for total in chosen(totals, used) if total is not None]:
+            graph = derived(graph, accumulating, present(chosen(totals, used)))
+        found = iter(dispatch.call(graph, [*saved, *given, *sums]))
+        return [next(found) if flag else total for total, flag in zip(totals, used, strict=True)]

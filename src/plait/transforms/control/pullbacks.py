@@ -70,10 +70,17 @@ def _products(graph: Graph) -> int:
 
 
 def _pull_trip(
-    split: Split, saved: Sequence[Value], cotangents: Tangents, final: Flags, done: Value, flows: Flags
+    split: Split,
+    saved: Sequence[Value],
+    cotangents: Tangents,
+    totals: Sequence[Value],
+    flows: Flags,
+    final: Flags,
+    done: Value,
 ) -> list[Value]:
     """The cotangents of a trip's inputs at `flows`, after going back through `done` later trips.
 
+    The last of them, those of the constants, are added to `totals`.
     At first only the carries in `final` have a cotangent. The others hold zeros, which must stay out of products.
     """
     count, phases = len(final), [final]
@@ -84,9 +91,10 @@ def _pull_trip(
             following = phases[-1]
             break
     start = phases.index(following)
+    sums = placed([*[None] * (sum(flows) - len(totals)), *totals], flows)
 
     def pull(flags: Flags) -> list[Value]:
-        found = split.pull(saved, placed(chosen(cotangents, flags), flags))
+        found = split.pull(saved, placed(chosen(cotangents, flags), flags), sums)
         return filled(found, split.forward.inputs, flows)
 
     def in_phase(number: int, flags: Flags, otherwise: build.Step) -> Sequence[Value]:
@@ -107,10 +115,6 @@ def _counter(near: Value) -> Value:
 def _summed(value: Value) -> Value:
     """The start of a sum over trips, which in 16 bits would soon stop growing."""
     return full(value.spec.with_dtype(value.dtype.widened), 0)
-
-
-def _added(totals: Sequence[Value], terms: Sequence[Value]) -> list[Value]:
-    return [total + as_dtype(term, total.dtype) for total, term in zip(totals, terms, strict=True)]
 
 
 def _narrowed(totals: Sequence[Value], values: Sequence[Value]) -> list[Value]:
@@ -146,9 +150,10 @@ def scan(
             state, totals, saved, given = parts(values, sum(carried), len(summed), len(changing))
             now = known | dict(zip(changing, saved, strict=True))
             arrived = [*placed(state, carried), *placed(given, arriving)]
-            found = _pull_trip(split, [now[n] for n in kept], arrived, present(cotangents[:carries]), done, flows)
-            state, items, terms = parts(found, len(state), sum(flows[carries:varying]))
-            return [done + 1, *state, *_added(totals, terms), *items]
+            saved = [now[n] for n in kept]
+            found = _pull_trip(split, saved, arrived, totals, flows, present(cotangents[:carries]), done)
+            state, items, totals = parts(found, len(state), sum(flows[carries:varying]))
+            return [done + 1, *state, *totals, *items]
 
         start = [_counter(inputs[0]), *filled(cotangents[:carries], initial, carried), *map(_summed, summed)]
         rows = [*[known[n] for n in changing], *[ct for ct in cotangents[carries:] if ct is not None]]
@@ -211,8 +216,8 @@ def while_loop(inputs: Sequence[Value], wanted: Flags, body: Graph) -> Recorded:
         def undo() -> list[Value]:
             known, (state, totals) = [*given, *dispatch.call(split.forward, given)], parts(sums, sum(flows[:count]))
             saved = [known[n] for n in split.kept]
-            found = _pull_trip(split, saved, placed(state, flows[:count]), final, trips - left, flows)
-            return [*given[:count], *found[: len(state)], *_added(totals, found[len(state) :])]
+            found = _pull_trip(split, saved, placed(state, flows[:count]), totals, flows, final, trips - left)
+            return [*given[:count], *found]
 
         moved = build.branch(is_there, lambda: [*dispatch.call(quiet, given), *sums], undo)
         slot = where(is_there, slot, _slot(at + 1))
