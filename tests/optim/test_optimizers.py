@@ -244,3 +244,9 @@ def test_a_tied_gradient_counts_once_however_it_came(stage, route):
 def test_a_copy_with_variables_of_its_own_is_not_tied():
     grads = pt.tree.map(lambda x: x * 1, pt.grad(sum_of)(pt.tree.map(pt.Variable, Shared())))
     assert float(pt.optim.global_norm(grads)) == pytest.approx(8**0.5)
+
+
+def test_parameters_may_come_from_a_generator():
+    w = pt.Variable(1.0)
+    pt.optim.SGD((x for x in [w]), lr=0.5).update([pt.ones(())])
+    assert float(w) == 0.5

@@ -113,3 +113,21 @@ def test_gradients_are_finite_where_the_function_is_smooth(run):
 def test_what_has_no_gradient_is_refused(run, call):
     with pytest.raises(InvalidArgument, match=f"^{__file__}"):
         run(call)(A([1.0, 2.0]))
+
+
+def test_the_eager_gradient_of_rows_does_not_compile_for_each():
+    x = pt.ones((300, 256))
+    pt.grad(lambda x: x[0].sum() + x[1].sum())(x)
+    before = pt.context().cache_stats()["kernels"]
+    slopes = pt.grad(lambda x: sum(x[n].sum() * n for n in range(30)))(x)
+    assert pt.context().cache_stats()["kernels"] < before + 10
+    assert slopes[:, 0].tolist() == [*range(30), *[0] * 270]
+
+
+@pytest.mark.parametrize("derive", [lambda f, x: pt.grad(f)(x), lambda f, x: pt.jvp(f, (x,), (x,))[1]])
+def test_numpy_cannot_drop_a_derivative_unasked(derive):
+    x, kept = pt.ones(()), []
+    with pytest.raises(pt.errors.FailedPrecondition, match=r"test_gradients.py:\d+: .*drop"):
+        derive(lambda x: x + np.sin(x), x)
+    assert float(derive(lambda x: kept.append(x) or pt.asarray([x, x * 2]).sum() + x.numpy(), x)) == 3
+    assert np.asarray(kept[0]) == 1

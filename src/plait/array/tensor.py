@@ -11,7 +11,7 @@ import numpy as np
 from plait.base import dims
 from plait.base.builtin import allocator
 from plait.base.dtypes import DType
-from plait.base.errors import InvalidArgument, is_ours
+from plait.base.errors import FailedPrecondition, InvalidArgument, is_ours
 from plait.core import context, scope
 from plait.core.handler import Device
 from plait.core.spec import Spec
@@ -141,6 +141,10 @@ class Tensor(Operators):
         self._value = value
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        value = self._value
+        if value.handler.is_differentiated(value):
+            reason = "NumPy would drop this tensor's derivative; use Plait's function, or .numpy() for the values alone"
+            raise FailedPrecondition(reason).at(f"np.asarray({value.spec})")
         return np.array(self.numpy(), dtype, copy=copy)
 
     def __array_namespace__(self, /, *, api_version: str | None = None) -> Any:

@@ -47,6 +47,10 @@ class Handler:
         """The value once the queued op that makes it has run. If that failed, this raises its error."""
         return value
 
+    def is_differentiated(self, value: Value) -> bool:
+        """Whether a derivative is being taken through the value."""
+        return False
+
     def payload_of(self, value: Value) -> Any:
         """What a user's device wrapped, or None."""
         return None

@@ -1,6 +1,6 @@
 """What all optimizers share."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from types import SimpleNamespace
 from typing import Any, TypeAlias
 
@@ -25,6 +25,7 @@ class Optimizer(Container):
     """
 
     def __init__(self, params: Any, lr: Rate) -> None:
+        params = list(params) if isinstance(params, Iterator) else params
         if any(isinstance(x, Tensor | np.ndarray) and not isinstance(x, Variable) for x in _outer_leaves(params)):
             raise self._invalid("a parameter is a plain tensor; wrap it in pt.Variable")
         variables = {id(x): x for x in tree.leaves(params) if isinstance(x, Variable) and x.trainable}

@@ -109,6 +109,7 @@ place: Op = linear(
     ),
     loops=_place_loops,
     overwrite=_overwrite_region,
+    work=lambda x, part, starts, steps: 0,  # NumPy copies as fast, and each offset would be a compile of its own
 )
 
 

@@ -53,6 +53,10 @@ class Forward(Transform):
     def call(self, graph: Graph, inputs: Sequence[Value]) -> Values:
         return tuple(map(self.pair, *push(graph, list(map(self.unwrap, inputs)), self.tangents(inputs))))
 
+    def is_differentiated(self, value: Value) -> bool:
+        inner = self.unwrap(value)
+        return self.is_open or inner.handler.is_differentiated(inner)
+
     def to_numpy(self, value: Value) -> np.ndarray:
         inner = self.unwrap(value)
         return inner.handler.to_numpy(inner)

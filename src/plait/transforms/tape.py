@@ -119,6 +119,9 @@ class Tape(Transform):
         recorded = self.record(inputs, outputs, lambda cotangents: parts.pull(saved, cotangents))
         return tuple([a if flag else b for a, b, flag in zip(recorded, outputs, parts.reached, strict=True)])
 
+    def is_differentiated(self, value: Value) -> bool:
+        return self.is_open or value.payload.handler.is_differentiated(value.payload)
+
     def to_numpy(self, value: Value) -> np.ndarray:
         return value.payload.handler.to_numpy(value.payload)
 
