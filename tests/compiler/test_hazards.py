@@ -1,5 +1,7 @@
 """Programs at the edges of fusion, in-place updates, named sizes and length."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -47,6 +49,28 @@ def test_variables_are_overwritten_only_after_their_last_use(size):
     step()
     for name, update in UPDATES.items():
         assert_array_equal([v.numpy() for v in variables[name]], update(np, *update(np, *data)), name)
+
+
+def test_branches_overwrite_variables_and_carries_only_after_their_last_use():
+    data = np.random.default_rng(0).integers(-2, 3, (2, 70, 70))
+    arms = [*UPDATES.values(), lambda xp, a, b: (placed(a, 0, b[1] + a[2]), placed(b, 1, a[0]))]
+    pairs = [(arm, arms[-1]) for arm in arms]
+    variables = [[pt.Variable(x) for x in data] for _ in pairs]
+
+    def trip(pair, state, flag):
+        return pt.cond(flag, *[partial(arm, pt) for arm in pair], *state), None
+
+    @pt.function
+    def step(flags):
+        for pair, (a, b) in zip(pairs, variables, strict=True):
+            new = trip(pair, (a.read(), b.read()), flags[0])[0]
+            a.assign(new[0]), b.assign(new[1])
+        return [pt.scan(partial(trip, pair), tuple(pt.asarray(data)), flags)[0] for pair in pairs]
+
+    step(np.array([True, True]))
+    for (first, second), held, carried in zip(pairs, variables, step(np.array([False, True])), strict=True):
+        assert_array_equal(held, second(np, *first(np, *data)))
+        assert_array_equal(carried, first(np, *second(np, *data)))
 
 
 def test_a_computed_operand_is_packed_whole():
