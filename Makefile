@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-interop lint bench
+.PHONY: demo test test-interop lint bench test-gpu
 
 demo: .venv/base.ready
 	$(BIN)/python examples/train_lm.py $(ARGS)
@@ -21,6 +21,12 @@ lint: .venv/dev.ready
 
 bench: .venv/peers.ready
 	$(BIN)/python -m benchmarks $(ARGS)
+
+# Needs an NVIDIA GPU, and for the benchmarks CUDA builds of PyTorch and JAX.
+test-gpu: .venv/dev.ready .venv/gpu.ready .venv/peers.ready
+	$(BIN)/python -m pytest -n auto tests/gpu
+	$(BIN)/python -m benchmarks.bandwidth
+	$(BIN)/python -m benchmarks --device gpu --suite all
 
 .venv/base.ready: pyproject.toml
 	$(PYTHON) -m venv .venv
