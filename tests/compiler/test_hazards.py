@@ -191,3 +191,20 @@ def test_indices_past_two_to_the_31():
 
     found = pt.function(search)(pt.zeros(2**30 + 4, dtype=pt.int8))
     assert [x.item() for x in found] == [2**31 + 6, 5]
+
+
+def test_stores_at_a_short_stride_leave_the_gaps_alone():
+    def interleave(x):
+        results = []
+        for step in (2, 3, 4):
+            y = pt.full((x.shape[0] * step,), 7, dtype=x.dtype) + pt.zeros_like(x[0])
+            y[step - 1 :: step] = x
+            results.append(y)
+        return results
+
+    for dtype in (np.int8, np.float16, np.float32, np.float64):
+        x = (np.arange(259) % 100).astype(dtype)
+        for step, actual in zip((2, 3, 4), pt.function(interleave)(x), strict=True):
+            expected = np.full(259 * step, 7, dtype)
+            expected[step - 1 :: step] = x
+            np.testing.assert_array_equal(actual.numpy(), expected)

@@ -22,7 +22,7 @@ def load(path: Location, **options: Any) -> Model:
     with _Call("load", path):
         if (name := format_of(path)) != "tensorflow" and options:
             raise InvalidArgument(f"this format takes no options, such as {next(iter(options))}")
-        return _module(name).load(path, **options)
+        return format_module(name).load(path, **options)
 
 
 def save(path: Location, fn: Callable[..., Any], /, *examples: Any) -> None:
@@ -34,7 +34,7 @@ def save(path: Location, fn: Callable[..., Any], /, *examples: Any) -> None:
     with _Call("save", path):
         if (name := format_of(path)) == "tensorflow":
             raise Unimplemented("Plait writes no folder, .pb or .pbtxt; give a name that ends in .plait or .onnx")
-        _module(name).save(path, as_model(fn, examples))
+        format_module(name).save(path, as_model(fn, examples))
 
 
 def format_of(path: Location) -> str:
@@ -60,7 +60,7 @@ class _Call:
             error.at(self.text)
 
 
-def _module(name: str) -> Any:
+def format_module(name: str) -> Any:
     try:
         return importlib.import_module(f"plait.formats.{name}")
     except ModuleNotFoundError as error:

@@ -16,7 +16,7 @@ def max_pool1d(
     x: Tensor, /, size: Sizes, stride: Sizes | None = None, padding: Padding = "valid", dilation: Sizes = 1
 ) -> Tensor:
     """The greatest element of each window of `x`, which is (batch, length, channels)."""
-    return _greatest(x, _windows(x, 1, size, stride, padding, dilation))
+    return greatest_over(x, pool_windows(x, 1, size, stride, padding, dilation))
 
 
 @composite()
@@ -24,7 +24,7 @@ def max_pool2d(
     x: Tensor, /, size: Sizes, stride: Sizes | None = None, padding: Padding = "valid", dilation: Sizes = 1
 ) -> Tensor:
     """The greatest element of each window of `x`, which is (batch, height, width, channels)."""
-    return _greatest(x, _windows(x, 2, size, stride, padding, dilation))
+    return greatest_over(x, pool_windows(x, 2, size, stride, padding, dilation))
 
 
 @composite()
@@ -32,7 +32,7 @@ def avg_pool1d(
     x: Tensor, /, size: Sizes, stride: Sizes | None = None, padding: Padding = "valid", dilation: Sizes = 1
 ) -> Tensor:
     """The mean of each window of `x`, which is (batch, length, channels). Padding is not counted."""
-    return _average(x, _windows(x, 1, size, stride, padding, dilation))
+    return average_over(x, pool_windows(x, 1, size, stride, padding, dilation))
 
 
 @composite()
@@ -40,10 +40,10 @@ def avg_pool2d(
     x: Tensor, /, size: Sizes, stride: Sizes | None = None, padding: Padding = "valid", dilation: Sizes = 1
 ) -> Tensor:
     """The mean of each window of `x`, which is (batch, height, width, channels). Padding is not counted."""
-    return _average(x, _windows(x, 2, size, stride, padding, dilation))
+    return average_over(x, pool_windows(x, 2, size, stride, padding, dilation))
 
 
-def _windows(x: Tensor, rank: int, size: Sizes, stride: Sizes | None, padding: Padding, dilation: Sizes) -> Windows:
+def pool_windows(x: Tensor, rank: int, size: Sizes, stride: Sizes | None, padding: Padding, dilation: Sizes) -> Windows:
     windows = Windows(x, rank, size, size if stride is None else stride, padding, dilation)
     for span, pair in zip(windows.spans, windows.padding, strict=True):
         if any(dims.surely_at_most(span, side) for side in pair):
@@ -56,11 +56,11 @@ def _within(x: Tensor) -> tuple[int, ...]:
     return tuple(range(1 - x.ndim, -1))
 
 
-def _greatest(x: Tensor, windows: Windows) -> Tensor:
+def greatest_over(x: Tensor, windows: Windows) -> Tensor:
     return pt.max(windows.of(x, -math.inf if x.dtype.kind == "float" else x.dtype.limits[0]), _within(x))
 
 
-def _average(x: Tensor, windows: Windows) -> Tensor:
+def average_over(x: Tensor, windows: Windows) -> Tensor:
     x, dtype = in_full_precision(x)
     if not windows.is_padded:
         return pt.mean(windows.of(x), _within(x)).astype(dtype)

@@ -229,5 +229,6 @@ def _cycles_per_point(stage: Stage, vector: Var | None, lanes: int) -> float:
     elif (step := dims.stride(stage.offset, vector)) != 1:
         if stage.update and not (isinstance(step, int) and step):
             return math.inf  # two lanes might hit one place
-        cycles += 3 * lanes / (1 if stage.is_running else max(1, estimate(extent(stage.over))))
+        pieces = int(step) if step is not None and step in SHORT_STEPS else lanes
+        cycles += 3 * pieces / (1 if stage.is_running else max(1, estimate(extent(stage.over))))
     return cycles * passes / size if size else math.inf

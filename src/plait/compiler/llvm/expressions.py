@@ -14,7 +14,7 @@ from plait.base.loops import Combine, neutral
 from plait.compiler.llvm.builder import Function, Int, flags_for, mangled, vector, vector_of
 
 SHORT_STEPS = (2, 3, 4)
-"""The strides at which a vector is picked from consecutive memory, which is far quicker than a gather."""
+"""The strides at which a vector moves as a block of memory, which is far quicker than a gather or a scatter."""
 
 _INTRINSICS = {"sqrt": "sqrt", "fma": "fma", "abs": "fabs", "copysign": "copysign"}
 _INTRINSICS |= {"floor": "floor", "ceil": "ceil", "trunc": "trunc", "rint": "roundeven"}
@@ -263,8 +263,14 @@ class Emitter:
         kind = vector(memory_type(buffer.dtype), lanes)
         if buffer.dtype is dtypes.bool_:
             value = self.convert(value, dtypes.bool_, dtypes.uint8, lanes)
-        if self._step(offset, lanes) == 1:
+        step = self._step(offset, lanes)
+        if step == 1:
             self.f.store(kind, value, self.address(buffer, offset), self.lanes.mask if lanes > 1 else None)
+        elif isinstance(step, int) and step in SHORT_STEPS and self.lanes.mask is None:
+            places = range(lanes << (step - 1).bit_length())
+            spread = self.f.shuffle(kind, value, "poison", [min(place // step, lanes - 1) for place in places])
+            mask = vector_of("i1", [int(place % step == 0 and place < lanes * step) for place in places])
+            self.f.store(vector(memory_type(buffer.dtype), len(places)), spread, self.address(buffer, offset), mask)
         else:
             suffix, *arguments = self._scattered(buffer, offset, lanes)
             self.f.call("void", f"llvm.masked.scatter.{suffix}", (kind, value), *arguments)

@@ -23,9 +23,9 @@ class Decoder(Protocol):
 def opened(path: Location) -> Iterator[Decoder]:
     """A file of that very name is safetensors. TensorFlow names a checkpoint by how the names of its files begin."""
     if isinstance(path, str | os.PathLike) and not _is_file(path) and _is_file(f"{os.fspath(path)}.index"):
-        from plait.formats.models import _module  # which would slow down the import of this package
+        from plait.formats.models import format_module  # which would slow down the import of this package
 
-        yield _module("tensorflow").Bundle(os.fspath(path))
+        yield format_module("tensorflow").Bundle(os.fspath(path))
     else:
         with storage.reading(path) as file:
             yield encoding.Decoder(file)

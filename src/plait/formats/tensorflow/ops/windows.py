@@ -10,8 +10,8 @@ from plait.array.tensor import Tensor
 from plait.base.errors import Unimplemented
 from plait.formats.tensorflow.ops.registry import Ints, Sizes, op
 from plait.formats.tensorflow.ops.sizes import in_shape
-from plait.nn.convolution import _convolve
-from plait.nn.pooling import _average, _greatest, _windows
+from plait.nn.convolution import convolve
+from plait.nn.pooling import average_over, greatest_over, pool_windows
 from plait.nn.windows import Windows
 
 Format = Literal["NHWC", "NCHW", "NDHWC", "NCDHW"]
@@ -76,7 +76,7 @@ def convolution(
     sides = layout.padding(padding, explicit_paddings)
     groups = max(x.shape[-1] // w.shape[-2], 1)
     windows = Windows(x, w.ndim - 2, w.shape[:-2], layout.spatial(strides), sides, gaps)
-    result = _convolve(w.ndim - 2, x, w, windows.strides, sides, gaps, groups, None)
+    result = convolve(w.ndim - 2, x, w, windows.strides, sides, gaps, groups, None)
     return layout.outward(_plainly_sized(result, x, windows))
 
 
@@ -109,19 +109,19 @@ def _pool(
 ) -> Tensor:
     layout = Layout(data_format)
     x, sides = layout.inward(x), layout.padding(padding, explicit_paddings)
-    windows = _windows(x, x.ndim - 2, layout.spatial(ksize), layout.spatial(strides), sides, 1)
+    windows = pool_windows(x, x.ndim - 2, layout.spatial(ksize), layout.spatial(strides), sides, 1)
     return layout.outward(_plainly_sized(reduce(x, windows), x, windows))
 
 
-windowed("MaxPool", "MaxPool3D")(partial(_pool, _greatest))
-windowed("AvgPool", "AvgPool3D")(partial(_pool, _average))
+windowed("MaxPool", "MaxPool3D")(partial(_pool, greatest_over))
+windowed("AvgPool", "AvgPool3D")(partial(_pool, average_over))
 
 
 @op("MaxPoolV2")
 def max_pool(x: Tensor, ksize: Sizes, strides: Sizes, *, padding: Padding, data_format: Format = "NHWC") -> Tensor:
     sizes, steps = tuple(map(int, ksize)), tuple(map(int, strides))
     _require_spatial(data_format, ksize=sizes, strides=steps)
-    return _pool(_greatest, x, ksize=sizes, strides=steps, padding=padding, data_format=data_format)
+    return _pool(greatest_over, x, ksize=sizes, strides=steps, padding=padding, data_format=data_format)
 
 
 @windowed("ExtractImagePatches")
