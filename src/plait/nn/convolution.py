@@ -21,7 +21,7 @@ def conv1d(
     bias: Tensor | None = None,
 ) -> Tensor:
     """`conv2d` for `x` of shape (batch, length, in) and `w` of shape (size, in / groups, out)."""
-    return convolve(1, x, w, stride, padding, dilation, groups, bias)
+    return convolve_over(1, x, w, stride, padding, dilation, groups, bias)
 
 
 @composite(2)
@@ -40,10 +40,10 @@ def conv2d(
     `padding` is "valid", a number of zeros for every side, a number or a pair (before, after) for each axis, or
     "same", which gives `ceil(size / stride)` results along an axis and puts an odd zero at the end.
     """
-    return convolve(2, x, w, stride, padding, dilation, groups, bias)
+    return convolve_over(2, x, w, stride, padding, dilation, groups, bias)
 
 
-def convolve(
+def convolve_over(
     rank: int, x: Tensor, w: Tensor, stride: Sizes, padding: Padding, dilation: Sizes, groups: int, bias: Tensor | None
 ) -> Tensor:
     if w.ndim != rank + 2:

@@ -12,7 +12,7 @@ from plait.formats.onnx.operators import shapes
 from plait.formats.onnx.operators.registry import Numbers, Sizes, operator
 from plait.formats.onnx.operators.windows import AutoPad, Ints, Layout, channels_first, channels_last, halves, padded
 from plait.formats.symbolic.sizes import assume_at_most
-from plait.nn.convolution import convolve
+from plait.nn.convolution import convolve_over
 from plait.primitives import assembly
 
 
@@ -39,7 +39,7 @@ def convolve(
     x, w = padded(x, layout.padding(x, auto_pad)), pt.permute_dims(w, (*range(2, w.ndim), 1, 0))
     for span, length in zip(layout.spans, x.shape[1:-1], strict=True):
         assume_at_most(span, length)
-    return channels_first(convolve(layout.rank, x, w, layout.strides, "valid", layout.dilations, group, bias))
+    return channels_first(convolve_over(layout.rank, x, w, layout.strides, "valid", layout.dilations, group, bias))
 
 
 def _overlaid(patches: Tensor, layout: Layout, space: Sequence[Dim], crops: Sequence[tuple[Dim, Dim]]) -> Tensor:

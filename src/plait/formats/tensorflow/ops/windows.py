@@ -10,7 +10,7 @@ from plait.array.tensor import Tensor
 from plait.base.errors import Unimplemented
 from plait.formats.tensorflow.ops.registry import Ints, Sizes, op
 from plait.formats.tensorflow.ops.sizes import in_shape
-from plait.nn.convolution import convolve
+from plait.nn.convolution import convolve_over
 from plait.nn.pooling import average_over, greatest_over, pool_windows
 from plait.nn.windows import Windows
 
@@ -76,7 +76,7 @@ def convolution(
     sides = layout.padding(padding, explicit_paddings)
     groups = max(x.shape[-1] // w.shape[-2], 1)
     windows = Windows(x, w.ndim - 2, w.shape[:-2], layout.spatial(strides), sides, gaps)
-    result = convolve(w.ndim - 2, x, w, windows.strides, sides, gaps, groups, None)
+    result = convolve_over(w.ndim - 2, x, w, windows.strides, sides, gaps, groups, None)
     return layout.outward(_plainly_sized(result, x, windows))
 
 
