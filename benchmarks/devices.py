@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 
 DATA = np.arange(12, dtype=np.float32).reshape(3, 4)
-OPS_IN_A_ROUND = 2000
+OPS_IN_A_CHAIN, CHAINS_IN_A_ROUND = 250, 8
 
 Figures = dict[str, float]
 
@@ -25,14 +25,14 @@ Figures = dict[str, float]
 def chain(x: Any, y: Any, finish: Callable[[Any], Any], rounds: int) -> float:
     """The seconds for one small addition in a chain, with the wait for the last result counted in."""
     best = float("inf")
-    for _ in range(rounds):
+    for _ in range(rounds * CHAINS_IN_A_ROUND):
         total, start = x, time.perf_counter()
-        for _ in range(OPS_IN_A_ROUND):
+        for _ in range(OPS_IN_A_CHAIN):
             total = total + y
         result = finish(total)
         best = min(best, time.perf_counter() - start)
-        np.testing.assert_array_equal(result, DATA * (OPS_IN_A_ROUND + 1))
-    return best / OPS_IN_A_ROUND
+        np.testing.assert_array_equal(result, DATA * (OPS_IN_A_CHAIN + 1))
+    return best / OPS_IN_A_CHAIN
 
 
 def plait_ops(rounds: int) -> Figures:

@@ -1,6 +1,7 @@
 import logging
 import os
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ from processes import python
 
 import plait as pt
 from plait.base.errors import AlreadyExists, FailedPrecondition, InvalidArgument, NotFound
+from plait.devices.cpu.native import Native
 
 LOCAL = "/job:localhost/replica:0/task:0/device:"
 
@@ -170,6 +172,13 @@ def test_cache_stats(ctx):
     assert (after["hits"], after["misses"]) == (before["hits"] + 1, before["misses"])
     assert 0 < after["kernels"] <= before["kernels"] and after["bytes"] > 0
     assert (after["traces"][counted.__qualname__], after["pending_transfers"]) == (1, 0)
+
+
+def test_threads_that_make_the_first_call_together_compile_once(on_threads, monkeypatch):
+    compiled, compile, barrier = [], Native.compile, threading.Barrier(4, timeout=60)
+    monkeypatch.setattr(Native, "compile", lambda self, key: compiled.append(time.sleep(0.05)) or compile(self, key))
+    g = pt.function(lambda x: x * 3 + 0 * min(0, barrier.wait()))
+    assert on_threads(lambda n: int(g(pt.asarray(n))), 4) == [0, 3, 6, 9] and len(compiled) == 1
 
 
 def test_clearing_the_caches():

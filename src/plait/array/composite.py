@@ -83,10 +83,11 @@ class Composite:
             try:
                 traced = self.traces.get(exact) or self.traces.put(exact, _trace(self.name, run, values))
             except (FailedPrecondition, InvalidArgument) as error:  # perhaps no one graph serves
-                if not all(value.spec.is_static for value in values) and (device := dispatch.place(values)):
-                    if device.group is not device:
+                if not all(value.spec.is_static for value in values):
+                    holder: Any = dispatch.place(values)
+                    if holder is None or holder.group is not holder:
                         raise
-                    return device.group.on_each(run, values)  # the op may suit each part's own sizes
+                    return holder.on_each(run, values)  # the op may suit each part's own sizes
                 if not isinstance(error, FailedPrecondition):
                     raise
                 return run([Tensor(value) for value in values])  # it reads an array, given as a shape or a count

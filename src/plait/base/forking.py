@@ -15,6 +15,13 @@ def hold_during_fork(holder: Callable[[], AbstractContextManager[Any]], outermos
     _holders.insert(0 if outermost else len(_holders), holder)
 
 
+class ProcessLock(dict[int, threading.RLock]):
+    """`with lock():`, for work that a child can simply do again. It gets a lock of its own, so a fork need not wait."""
+
+    def __call__(self) -> threading.RLock:
+        return self.setdefault(os.getpid(), threading.RLock())
+
+
 def _enter() -> None:
     _forking.stack = ExitStack()
     for holder in _holders:  # which may grow while we wait for one

@@ -13,6 +13,7 @@ from plait.base.cache import Cache
 from plait.base.codegen import Source, tuple_of
 from plait.base.dims import Symbol
 from plait.base.errors import Error, Internal
+from plait.base.forking import ProcessLock
 from plait.base.ownership import ALONE, references
 from plait.compiler.cpu.emit_program import POLL
 from plait.compiler.cpu.pipeline import Compiled
@@ -49,6 +50,7 @@ class Native(Executable):
         given = set(graph.inputs)
         self.computed = list(dict.fromkeys(value for value in graph.outputs if value not in given))
         self.variants: Cache[Strides, Callable[..., Any]] = Cache(16)
+        self._compiling = ProcessLock()
 
     def compile(self, strides: Strides = ()) -> Compiled:
         graph = self.graph
@@ -78,7 +80,9 @@ class Native(Executable):
                 inputs[n] = copy if self.takes_payloads else self.device.from_numpy(copy)
         array, arrays = None, []  # a reference from here would keep every input from being overwritten
         key = tuple(strides)
-        variant = self.variants.get(key) or self.variants.put(key, self._caller(self.compile(key)))
+        if (variant := self.variants.get(key)) is None:
+            with self._compiling():
+                variant = self.variants.get(key) or self.variants.put(key, self._caller(self.compile(key)))
         if not key:
             self.run = variant  # type: ignore[method-assign]
         [results] = starmap(variant, [inputs])  # unlike a call, this gives an interrupt no chance to lose them

@@ -12,6 +12,7 @@ from typing import Any, overload
 
 from plait.base.cache import Cache
 from plait.base.errors import Error, user_line
+from plait.base.forking import ProcessLock
 from plait.compiler.simplify import simplify
 from plait.core import context, scope
 from plait.core.context import STATISTICS
@@ -49,7 +50,7 @@ class _Traces(Cache[int, _Entry]):
         self.general = functools.partial(Function._find_and_call, weakref.proxy(owner))  # type: ignore[arg-type]
         self.by_key: dict[Hashable, list[_Entry]] = {}
         self.numbers = itertools.count(1)
-        self.forgotten = 0
+        self.forgotten, self.adding = 0, ProcessLock()
 
     def add(self, entry: _Entry, leaves: Sequence[Any]) -> int:
         """Gives the number of traces made so far."""
@@ -130,7 +131,7 @@ class Function:
                 args, kwargs = self._arguments(args, kwargs).as_tensors(args, kwargs)
             return self._interface.fn(*args, **kwargs)
         arguments = self._arguments(args, kwargs)
-        for entry in self._traces.by_key.get(arguments.key, ()):
+        for entry in (known := self._traces.by_key.get(arguments.key, ())):
             is_alive = all(owner() is not None for owner in entry.owners)  # or another object may have its id
             if is_alive and (result := self._try(entry, arguments)) is not MISS:
                 return result
@@ -146,7 +147,11 @@ class Function:
         is_lasting = not any(value.handler.level for value in traced.constants)
         if (owner := scope.current().context) and not any(e.context is owner for e in list(self._traces.values())):
             owner.on_close(functools.partial(_forget_context, self._traces.owner, owner))
-        if is_lasting and self._traces.add(entry, arguments.leaves) == _TRACES_BEFORE_WARNING:
+        with self._traces.adding():  # threads that traced at once take one entry, and so compile once
+            newer = [each for each in self._traces.by_key.get(arguments.key, ()) if each not in known]
+            twin = next((each for each in newer if each.traced.handles(arguments.leaves) is not None), None)
+            entry, count = twin or entry, self._traces.add(entry, arguments.leaves) if is_lasting and not twin else 0
+        if count == _TRACES_BEFORE_WARNING:
             message = f"{self._name} has been traced {_TRACES_BEFORE_WARNING} times, most lately because {reason}"
             file, _, line = user_line().rpartition(":")
             warnings.warn_explicit(message, RetraceWarning, file, int(line or 0))
