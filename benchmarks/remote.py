@@ -21,6 +21,8 @@ import numpy as np
 from rich.console import Console
 from rich.table import Table
 
+from benchmarks.report import duration
+
 SMALL, CHAIN, LARGE = "small op out and back", "one op in a chain", "64 MiB out and back"
 REDUCTIONS = {"all-reduce of 1 MiB": 1 << 18, "all-reduce of 16 MiB": 1 << 22}
 COMPILED, READY = ", within a compiled step", "start of a worker"
@@ -194,16 +196,6 @@ def run_rank(name: str, rank: str, meeting: str, rounds: str) -> None:
     figures = RUNNERS[name][0](int(rank), meeting, int(rounds))
     if figures and rank == "0":
         Path(meeting).with_name("figures").write_text(json.dumps(figures))
-
-
-def duration(seconds: float) -> str:
-    return (
-        f"{seconds * 1e6:.3g} us"
-        if seconds < 0.9995e-3
-        else f"{seconds * 1e3:.3g} ms"
-        if seconds < 0.9995
-        else f"{seconds:.3g} s"
-    )
 
 
 def show(results: dict[str, Figures]) -> None:

@@ -9,15 +9,16 @@ from plait.cluster.net.channel import Channel
 def everything(parts):
     floats = [part for part in parts if part.dtype.kind == "float"]
     small = parts[-1]
+    plain = pt.all_reduce(parts[:3], "sum"), pt.all_reduce([small[0], parts[0][::-1], parts[0][:9000]], "mean")
     others = [pt.all_reduce(small, "max"), pt.all_gather(small), pt.broadcast_from(parts[0], 1)]
     gradient = pt.grad(lambda x: pt.sum(pt.all_gather(x) ** 2) + pt.sum(pt.broadcast_from(x, 1)))(small)
-    return pt.all_reduce(parts, "sum"), pt.all_reduce(floats, "mean"), pt.all_reduce(small, "sum"), others, gradient
+    return pt.all_reduce(parts, "sum"), pt.all_reduce(floats, "mean"), plain, others, gradient
 
 
 @pytest.mark.parametrize("members", [2, 3])
 def test_every_member_gets_the_bits_that_local_members_do(trio, members):
     random = np.random.default_rng(0)
-    kinds = [((40_001,), np.float32), ((2,), np.int32), ((0, 3), np.float32), ((7, 5), np.float16), ((3,), np.float32)]
+    kinds = [((140_001,), np.float32), ((2,), np.int32), ((0, 3), np.float32), ((7, 5), np.float16), ((3,), np.float32)]
     parts = [[(100 * random.normal(size=shape)).astype(dtype) for _ in range(members)] for shape, dtype in kinds]
     with pt.Context(cpus=members), pt.cluster.connect(trio) as cluster:
         found = []

@@ -3,8 +3,10 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
+import numpy as np
 import pytest
 from cluster.workers import PATIENCE, Worker, after, eventually, in_thread, spin
 
@@ -151,8 +153,12 @@ def test_local_workers_end_with_a_killed_parent():
     eventually(lambda: not os.path.exists(folder))
 
 
-def test_a_cluster_closes_with_its_context(trio):
+def test_a_cluster_closes_with_its_context_and_leaves_no_file_or_thread(trio):
+    files, threads = set(os.listdir("/proc/self/fd")), set(threading.enumerate())
     with pt.Context():
         cluster = pt.cluster.connect(trio)
+        x = pt.asarray(np.ones(1 << 16), device=cluster.devices[0])
+        assert x.numpy().min() == 1
+    eventually(lambda: set(os.listdir("/proc/self/fd")) <= files and set(threading.enumerate()) <= threads)
     with pytest.raises(errors.FailedPrecondition, match="closed"):
         cluster.store.get("a")

@@ -138,7 +138,8 @@ def test_an_error_keeps_its_class_and_names_the_line_and_device(remote):
     checked(-x)
     with pytest.raises(pt.errors.InvalidArgument, match=rf"test_remote_device.py:\d+: check.* on {remote}: not pos"):
         pt.context().wait()
-    pt.context().wait()
+    checked(-x)
+    pt.context().clear_error()
     np.testing.assert_array_equal(checked(x), 2 * M)
 
 

@@ -104,19 +104,20 @@ class Cluster:
 
     def recover(self, timeout: float = 60.0) -> Self:
         """Bring back the workers that failed, and connect to them again. Their tensors are gone; the others' stay."""
-        deadline = monotonic() + m.require_seconds(timeout, "timeout")
+        deadline, patience = monotonic() + m.require_seconds(timeout, "timeout"), m.CONNECT_SECONDS
         while True:
             self._require_open()
             errors = membership.at_once(Task.silence_error, self._tasks.values())
             silent = [task.name for task, error in errors.items() if error]
             try:
                 spec = self._launcher.find(silent, max(deadline - monotonic(), 0)) if self._launcher else self.spec
-                return self.update(spec, min(max(deadline - monotonic(), 0), m.CONNECT_SECONDS))
+                return self.update(spec, min(max(deadline - monotonic(), 0), patience))
             except (Unavailable, NotFound):  # it may have failed again, or moved
                 if monotonic() >= deadline:
                     raise
             scope.require_uncancelled()
             sleep(0.05)
+            patience *= 1.5  # or a worker that is slow to start would be restarted for ever
 
     def states(self) -> dict[str, str | Error]:
         """For each task, "ready" or the error that keeps it from being used."""

@@ -145,7 +145,10 @@ class Identity:
 
 def keygen(path: Location) -> None:
     """Write a new key, good for ten years, to a file that only its owner can read. It never replaces a file."""
-    pem = Identity().pem()
+    write(path, Identity().pem())
+
+
+def write(path: Location, pem: bytes) -> None:
     try:
         descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
     except FileExistsError:

@@ -1,6 +1,7 @@
 """Workers as child processes of this one."""
 
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -23,14 +24,14 @@ _MAX_FOLDER = 70  # a socket's path has room for about 100 bytes
 class _Children(Launcher):
     def __init__(self, workers: int, job: str, tls: bool) -> None:
         self._job, self._threads = job, max(thread_count() // workers, 1)
-        parent = tempfile.gettempdir()
-        self._folder = tempfile.TemporaryDirectory(
+        parent, pem = tempfile.gettempdir(), keys.Identity().pem() if tls else None
+        self._folder = tempfile.mkdtemp(
             prefix="plait-", dir=parent if len(os.fsencode(parent)) <= _MAX_FOLDER else "/tmp"
         )
-        self.key_file = os.path.join(self._folder.name, "cluster.pem") if tls else None
-        if self.key_file:
-            keys.keygen(self.key_file)
-        paths = [os.path.join(self._folder.name, f"{task}.sock") for task in range(workers)]
+        self.key_file = None if pem is None else os.path.join(self._folder, "cluster.pem")
+        if self.key_file and pem:
+            keys.write(self.key_file, pem)
+        paths = [os.path.join(self._folder, f"{task}.sock") for task in range(workers)]
         self._addresses = [Address("127.0.0.1", 0) if tls else Address(path, None) for path in paths]
         self._processes: dict[int, subprocess.Popen[bytes]] = {}
 
@@ -47,7 +48,7 @@ class _Children(Launcher):
         address = self._addresses[task]
         with transport.listen(address if address.port is None else Address(address.host, 0)) as listener:
             self._addresses[task] = transport.address_of(listener)
-            arguments = [str(listener.fileno()), self._folder.name, *filter(None, [self.key_file])]
+            arguments = [str(listener.fileno()), self._folder, *filter(None, [self.key_file])]
             environment = {"PLAIT_THREADS": str(self._threads), "PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
             try:
                 self._processes[task] = subprocess.Popen(
@@ -64,7 +65,7 @@ class _Children(Launcher):
         with ExitStack() as reaping:
             for process in self._processes.values():
                 reaping.enter_context(process).kill()  # a worker holds nothing that would outlast it
-        self._folder.cleanup()
+        shutil.rmtree(self._folder, ignore_errors=True)
 
 
 def local(

@@ -28,7 +28,7 @@ class Channel:
 
     def __init__(self, connection: socket.socket, outward: Ring | None = None, inward: Ring | None = None) -> None:
         connection.setblocking(False)
-        self._socket, self._fd, self._outward, self._inward = connection, connection.fileno(), outward, inward
+        self._socket, self._fd, self._outward, self.inward = connection, connection.fileno(), outward, inward
         self._lock = threading.Lock()  # two threads inside one TLS socket crash the interpreter
         self._encoder = frames.Encoder()
         self._unsent: deque[tuple[bytes | memoryview, Ring | None]] = deque()
@@ -110,9 +110,9 @@ class Channel:
             self.is_closed = True
             self._socket.close()
             self._unsent.clear()
-            for each in filter(None, (self._outward, self._inward)):
+            for each in filter(None, (self._outward, self.inward)):
                 each.close()
-            self._outward = self._inward = None
+            self._outward = self.inward = None
             self._frames = iter(())
 
     def _send(self, data: bytes | memoryview) -> int:
@@ -160,7 +160,7 @@ class Channel:
                 yield whole.pop()  # a name for it here would keep its arrays alive until the next frame
 
     def _fill(self, place: memoryview, scratch: memoryview) -> Iterator[None]:
-        unread, through = self._unread, self._inward if len(place) >= ring.LEAST_BYTES else None
+        unread, through = self._unread, self.inward if len(place) >= ring.LEAST_BYTES else None
         while place:
             if through is None and unread:
                 count = min(len(unread), len(place))

@@ -7,13 +7,19 @@ full, which keeps the slots in order with the headers; an eventfd counts the slo
 import fcntl
 import mmap
 import os
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 
 IS_SUPPORTED = hasattr(os, "memfd_create") and hasattr(os, "eventfd")
 LEAST_BYTES = 1 << 15
 SLOT_BYTES, SLOTS = 1 << 19, 8
 _BYTES = SLOT_BYTES * SLOTS
+
+Take = Callable[[memoryview, memoryview], None]
+
+
+def _copy(place: memoryview, slot: memoryview) -> None:
+    place[:] = slot
 
 
 class Ring:
@@ -23,6 +29,7 @@ class Ring:
         self._slots = [memory[start : start + SLOT_BYTES] for start in range(0, _BYTES, SLOT_BYTES)]
         self._position, self._free = 0, SLOTS
         self.emptied = emptied
+        self._take: Take = _copy
 
     def write(self, data: memoryview) -> int:
         """Fill one slot, if one is free, and say how many bytes that took."""
@@ -38,9 +45,18 @@ class Ring:
 
     def read(self, place: memoryview) -> int:
         slot = self._next(len(place))
-        place[: len(slot)] = slot
+        self._take(place[: len(slot)], slot)
         os.eventfd_write(self.emptied, 1)
         return len(slot)
+
+    @contextmanager
+    def taking(self, take: Take) -> Iterator[None]:
+        """Have `take(place, slot)` stand in for the copy. A sum adds on the way, which saves a pass over memory."""
+        self._take = take
+        try:
+            yield
+        finally:
+            self._take = _copy
 
     def _next(self, size: int) -> memoryview:
         self._position = (self._position + 1) % SLOTS

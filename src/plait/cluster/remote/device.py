@@ -1,6 +1,7 @@
 """A device of a worker. Its payloads are handles to values that stay there."""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -8,13 +9,14 @@ import numpy as np
 
 from plait.base import dtypes
 from plait.base.cache import Cache
+from plait.base.errors import Error, Unimplemented
 from plait.base.names import DeviceName
 from plait.cluster.net import messages as m
 from plait.cluster.remote import shared, together
 from plait.cluster.remote.program import Program, RemoteFunction
 from plait.cluster.remote.stream import Handle, Stream
 from plait.core.graph import Graph, Node, attr_key
-from plait.core.handler import Attrs, Device, Executable, Values
+from plait.core.handler import Attrs, Device, Executable, Lowered, Values
 from plait.core.op import Op
 from plait.core.spec import Spec
 from plait.core.value import Value
@@ -118,6 +120,13 @@ class RemoteDevice(Device):
 
     def settle(self, values: Sequence[Value] = ()) -> None:
         self.stream.settle([value.payload for value in values])
+
+    def clear_error(self) -> None:
+        with suppress(Error):
+            self.stream.wait()
+
+    def lower(self, graph: Graph, reusable: Mapping[int, int], target: str | None) -> Lowered:
+        raise Unimplemented(f"{self} compiles on its worker; to see the code, lower the function for local tensors")
 
     def wait(self) -> None:
         self.stream.wait()

@@ -27,11 +27,11 @@ def call(programs: Sequence[Program], inputs: Sequence[Sequence[Value]]) -> list
         return results
     streams, groups = tuple(program.device.stream for program in programs), programs[0].device.groups
     tags = [next(stream.ids) for stream in streams]
-    results, calls = [], []
+    results, calls, origin = [], [], streams[0].origin(tag=tags[0])
     for program, stream, values, tag in zip(programs, streams, inputs, tags, strict=True):
         outputs = tuple([Value(spec, program.device, stream.new_handle()) for spec in program.result_specs(values)])
         given, made = stream.ids_of([value.payload for value in values]), [value.payload.id for value in outputs]
-        calls.append(m.Call(program.id_on(stream), given, made, stream.origin(tag=tag)))
+        calls.append(m.Call(program.id_on(stream), given, made, m.Origin(origin.line, origin.thread, tag)))
         results.append(outputs)
     try:
         with _ordering:

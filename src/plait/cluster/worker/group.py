@@ -1,15 +1,20 @@
 """One member's side of the collectives among workers, each of which is connected to every other."""
 
 import functools
+import itertools
+import os
 import zlib
+from collections import deque
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from time import monotonic
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from plait.base.errors import DeadlineExceeded, Error, InvalidArgument, Unavailable
-from plait.cluster.net import channel
+from plait.base import dtypes
+from plait.base.errors import DeadlineExceeded, InvalidArgument, Unavailable
+from plait.cluster.net import channel, ring
 from plait.cluster.net import messages as m
 from plait.cluster.net.channel import Channel
 from plait.cluster.worker.connection import wait_until
@@ -21,6 +26,7 @@ from plait.core.spec import Spec
 from plait.core.trace import trace
 from plait.core.value import Value
 from plait.devices.cpu import buffers
+from plait.devices.cpu.reference import quiet
 from plait.parallel.share import Share
 from plait.primitives.collectives import collective
 
@@ -29,19 +35,18 @@ if TYPE_CHECKING:
 
 SCATTER_BYTES = 1 << 17
 """From this size, a sum's second round of messages costs less than sending everything to everyone."""
-_NAP_SECONDS = 0.05
+_NAP_SECONDS, _SPIN_SECONDS = 0.05, 1e-4
 
 Arrays = Sequence[np.ndarray]
 
 
 class Group(Share):
-    """Two members swap their parts whole, which is already the least that they could send."""
+    fuses = False
 
     def __init__(self, session: "Session", request: m.Join) -> None:
         if request.rank >= len(request.members):
             raise InvalidArgument(f"there is no member {request.rank} among {len(request.members)}")
-        super().__init__(request.rank, len(request.members), self._with_all)
-        self.fuses = self.size <= 2
+        super().__init__(request.rank, len(request.members), lambda parts: [parts])
         self._session, self._key, self._members = session, request.key, request.members
         self._channels: dict[int, Channel] = {}
         self._is_closed = False
@@ -78,14 +83,48 @@ class Group(Share):
                 session.connection.peers = [*session.connection.peers, self._channels[rank]]
 
     def collective(self, device: Device, inputs: Sequence[Value], attrs: Attrs) -> Values:
-        label = zlib.crc32(repr(([value.spec for value in inputs], sorted(attrs.items()))).encode())
-        arrays = list(map(device.to_numpy, inputs))
-        if attrs["kind"] in ("sum", "mean") and sum(array.nbytes for array in arrays) >= SCATTER_BYTES:
+        if attrs["size"] not in (0, self.size) or attrs["root"] >= self.size:
+            raise InvalidArgument(f"the collective {dict(attrs)} does not suit {self.size} members")
+        label, arrays = (
+            _label(tuple([value.spec for value in inputs]), *attrs.items()),
+            list(map(device.to_numpy, inputs)),
+        )
+        is_sum = attrs["kind"] in ("sum", "mean")
+        if is_sum and self.size == 2 and all(x.dtype.kind in dtypes.REAL and not x.dtype.is_half for x in inputs):
+            totals = self._summed_in_pair(arrays, attrs["kind"] == "mean", label)
+            return tuple(map(device.from_numpy, totals))
+        if is_sum and sum(array.nbytes for array in arrays) >= SCATTER_BYTES:
             return tuple(map(device.from_numpy, self._summed(arrays, attrs, label)))
-        if attrs["kind"] == "broadcast" and attrs["root"] < self.size:
+        if attrs["kind"] == "broadcast":
             sent = arrays if self.rank == attrs["root"] else []
             return self._combined_here([self._swap([sent] * self.size, label)[attrs["root"]]] * self.size, attrs)
         return self._combined_here(self._swap([arrays] * self.size, label), attrs)
+
+    def _summed_in_pair(self, arrays: Arrays, is_mean: bool, label: int) -> Arrays:
+        """Two members swap their parts whole, which is the least that they could send, and add as the bytes come."""
+        other, silenced = 1 - self.rank, quiet()
+        inward, chunks = self._channels[other].inward, deque[np.ndarray]()
+        is_streamed = [inward is not None and array.nbytes >= ring.LEAST_BYTES for array in arrays]
+        for array in itertools.compress(arrays, is_streamed):
+            flat, step = array.reshape(-1), ring.SLOT_BYTES // array.itemsize
+            chunks += [flat[start : start + step] for start in range(0, flat.size, step)]
+
+        def add(own: np.ndarray, theirs: np.ndarray, total: np.ndarray) -> None:
+            silenced.run(np.add, *((own, theirs) if other else (theirs, own)), out=total)
+            if is_mean:
+                silenced.run(np.multiply, total, 0.5, out=total)
+
+        def take(place: memoryview, slot: memoryview) -> None:
+            if not chunks or (own := chunks.popleft()).nbytes != len(slot):
+                raise self._unlike(other)
+            add(own, np.frombuffer(slot, own.dtype), np.frombuffer(place, own.dtype))
+
+        with inward.taking(take) if inward else nullcontext():
+            totals = self._swap([arrays] * 2, label)[other]
+        for array, total, is_done in zip(arrays, totals, is_streamed, strict=True):
+            if not is_done:
+                add(array, total, total)
+        return totals
 
     def _summed(self, arrays: Arrays, attrs: Attrs, label: int) -> list[np.ndarray]:
         """Each member sums one slice of everything and then shares it, so it sends less than twice what it has."""
@@ -107,11 +146,6 @@ class Group(Share):
         graph = _graph_of(tuple([value.spec for value in parts[self.rank]]), *attrs.items())
         return Share(self.rank, self.size, lambda own: parts).run(device, graph, parts[self.rank])
 
-    def _with_all(self, values: Sequence[Value]) -> list[Sequence[Value]]:
-        device = self._session.device
-        everyone = self._swap([list(map(device.to_numpy, values))] * self.size, 0)
-        return [values if n == self.rank else list(map(device.from_numpy, each)) for n, each in enumerate(everyone)]
-
     def _swap(self, outgoing: Sequence[Arrays], label: int) -> list[Arrays]:
         """Give each member its arrays, in one frame, and take that member's for this one."""
         incoming, started = list(outgoing), monotonic()
@@ -126,7 +160,7 @@ class Group(Share):
                     batch = each.receive() if rank in awaited else None
                     if rank in sending and rank not in awaited:
                         _require_present(each)
-                except Error as error:
+                except Unavailable as error:
                     raise Unavailable(f"{self._members[rank].name} has left the collective: {error}") from None
                 if batch is not None:
                     incoming[rank] = self._parts_in(batch, rank, label)
@@ -134,13 +168,19 @@ class Group(Share):
             if not sending and not awaited:
                 return incoming
             self._require_progress(sending | awaited, started)
-            channel.wait(awaited.values(), _NAP_SECONDS, writing=sending.values())
+            if monotonic() - max([started, *[each.heard for each in (sending | awaited).values()]]) < _SPIN_SECONDS:
+                os.sched_yield()  # members are seldom far apart, and waking up would take longer than this
+            else:
+                channel.wait(awaited.values(), _NAP_SECONDS, writing=sending.values())
 
     def _parts_in(self, batch: list[m.Message], rank: int, label: int) -> Arrays:
         match batch:
             case [m.Parts() as parts] if parts.label == label:
                 return parts.arrays
-        raise InvalidArgument(f"the members' parts must be alike, but those of {self._members[rank].name} differ")
+        raise self._unlike(rank)
+
+    def _unlike(self, rank: int) -> InvalidArgument:
+        return InvalidArgument(f"the members' parts must be alike, but those of {self._members[rank].name} differ")
 
     def _require_progress(self, pending: Mapping[int, Channel], started: float) -> None:
         scope.require_uncancelled()
@@ -164,6 +204,11 @@ def _joined(arrays: Arrays) -> np.ndarray:
         return arrays[0]
     size, dtype = sum(array.size for array in arrays), arrays[0].dtype
     return np.concatenate(arrays, out=buffers.allocate(size, dtype, size * dtype.itemsize))
+
+
+@functools.lru_cache(256)
+def _label(specs: tuple[Spec, ...], *attrs: tuple[str, object]) -> int:
+    return zlib.crc32(repr((specs, sorted(attrs))).encode())
 
 
 @functools.lru_cache(256)

@@ -82,7 +82,9 @@ class Session:
         found = self.table.get(id)
         if type(found) is kind:
             return found
-        raise found if isinstance(found, Error) else InvalidArgument(f"this client has no {kind.__name__} {id}")
+        if isinstance(found, Error):
+            raise found.with_traceback(None)
+        raise InvalidArgument(f"this client has no {kind.__name__} {id}")
 
     def _put(self, request: m.Put) -> None:
         self._make(request.id, None, self.device.from_numpy, request.array)
