@@ -106,11 +106,11 @@ def _lower_scan(block: "Block", node: Node, sources: list["Lazy"]) -> list["Lazy
         operands[n] = value.loading(item, value.shape[1:])
     results = carries.body.run(node.attrs["body"], [*carries.read(carries.current), *operands])
     stacks, stacked = [], []
-    for result, value in zip(results[count:], node.outputs[count:], strict=True):
-        stacks.append(block.new_buffer(value.spec.size, value.dtype))
+    for result, out in zip(results[count:], node.outputs[count:], strict=True):
+        stacks.append(block.new_buffer(out.spec.size, out.dtype))
         item = carries.body.claim(result)
         item.home = (stacks[-1], position * item.size)
-        stacked.append(result.loading(stacks[-1], value.shape))
+        stacked.append(result.loading(stacks[-1], out.shape))
     return [*carries.close(results[:count], buffers, stacks, length), *stacked]
 
 

@@ -128,7 +128,7 @@ class Stage(Step):
     def __str__(self) -> str:
         uses = [arg for each in self.exprs for arg in each.args]
         names: dict[Expr, str] = {}
-        shared = []
+        shared: list[str] = []
         for each in self.exprs:
             names[each] = each.describe(names.__getitem__)
             if each.args and uses.count(each) > 1:
