@@ -186,3 +186,11 @@ def test_rare_functions_are_loaded_on_first_use():
     rare = "numpy.fft threadpoolctl llvmlite ml_dtypes plait.primitives.sorting plait.primitives.decompositions"
     code = "import sys, plait as pt; pt.sum(pt.ones(3) + 1); sys.exit(len(set(sys.argv) & set(sys.modules)))"
     subprocess.run([sys.executable, "-c", code, *rare.split()], check=True)
+
+
+def test_joining_many_tensors_compiles_nothing():
+    rows = [pt.asarray(np.full(1000, n)) for n in range(200)]
+    before = pt.context().cache_stats()["kernels"]
+    stacked, joined = pt.stack(rows), pt.concat(rows)
+    assert pt.context().cache_stats()["kernels"] <= before
+    assert stacked.numpy()[:, 0].tolist() == joined.numpy()[::1000].tolist() == list(range(200))

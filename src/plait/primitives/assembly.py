@@ -16,6 +16,8 @@ from plait.primitives import views
 from plait.primitives.casts import cast_expr
 from plait.primitives.families import batch_all, linear, replaced, require_axes, require_kind
 
+_FEW_PARTS = 8
+
 
 def copy_of(x: Source) -> Write:
     axes, index = loop_over(x.shape)
@@ -59,6 +61,8 @@ concat: Op = linear(
     kernel=lambda *parts, axis: np.concatenate(parts, axis),
     batch=lambda inputs, batched, size, axis: concat(*batch_all(inputs, batched, size), axis=axis + 1),
     loops=_concat_loops,
+    # Compiled, each part is a loop of its own, and NumPy copies as fast.
+    work=lambda *parts, axis: dims.total(part.size for part in parts) if len(parts) <= _FEW_PARTS else 0,
 )
 
 
