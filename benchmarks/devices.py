@@ -46,7 +46,8 @@ def plait_ops(rounds: int) -> Figures:
             return tensor.payload.to_device(target)
 
         def execute(self, op: Any, inputs: Any, attrs: Any) -> Any:
-            return tuple([self.wrap(y, y.shape, y.dtype) for y in pt.execute(op, [x.payload for x in inputs], attrs)])
+            (y,) = pt.execute(op, [x.payload for x in inputs], attrs)  # one result, as PyTorch's wrapper assumes too
+            return (self.wrap(y, y.shape, y.dtype),)
 
     def timed(device: Any = None) -> float:
         return chain(pt.asarray(DATA, device=device), pt.asarray(DATA, device=device), pt.Tensor.numpy, rounds)

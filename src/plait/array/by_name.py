@@ -192,7 +192,8 @@ _composites = _Composites()
 
 def _run_primitive(op: Op, inputs: Sequence[Operand], attrs: Mapping[str, Any] | None) -> Results:
     """A call is checked when it is first seen, and then takes the short cuts that a public op has."""
-    composite, payloads, key = _composites[op], [], None
+    composite, payloads = _composites[op], []
+    key: Any
     try:
         specs = [attr_key(tuple(attrs.items())) if attrs else None]
         for x in inputs:
@@ -200,11 +201,10 @@ def _run_primitive(op: Op, inputs: Sequence[Operand], attrs: Mapping[str, Any] |
             specs.append(value.spec)
             if value.handler is value.spec.device:
                 payloads.append(value.payload)
-        found = composite.short_cuts.get(hashed := tuple(specs))
-        key = None if op.many_results else hashed
+        found = composite.short_cuts.get(key := tuple(specs))
     except (AttributeError, TypeError):
         _require_inputs(inputs)
-        found = None
+        found = key = None
     if found and len(payloads) == len(inputs) and current() is PLAIN:
         result, value = blank_tensor(), blank_value()
         run, value.handler, value.spec = found
@@ -214,7 +214,7 @@ def _run_primitive(op: Op, inputs: Sequence[Operand], attrs: Mapping[str, Any] |
             raise composite.blame(error, [x._value for x in inputs]) from None
         return (result,)
     values = [as_tensor(x)._value for x in inputs]
-    if dispatch.transform_for(values) is not None:
+    if op.many_results or dispatch.transform_for(values) is not None:
         key = None
     results = composite.apply(key, values, lambda tensors: _checked_call(op, tensors, attrs))
     return results if op.many_results else (results,)

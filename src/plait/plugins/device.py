@@ -7,6 +7,7 @@ import numpy as np
 
 from plait.array.tensor import Tensor, blank_tensor
 from plait.base.cache import Cache
+from plait.base.codegen import Source, tuple_of
 from plait.base.errors import AlreadyExists, Error, FailedPrecondition, Internal, InvalidArgument
 from plait.base.names import DeviceName
 from plait.core import context, dispatch, handler, scope
@@ -185,25 +186,24 @@ class _Boundary(Handler):
         node = graph.nodes[0] if len(graph.nodes) == 1 and graph.nodes[0].outputs == graph.outputs else None
         if device.fuses or node is None or node.op.many_results or node.inputs != graph.inputs:
             return general
-        op, attrs, wanted = node.op, node.attrs, node.outputs[0].spec.on(device)
-
-        def single(*payloads: Any) -> Any:
-            inputs = []
-            for spec, payload in zip(specs, payloads):  # noqa: B905
-                tensor, value = blank_tensor(), blank_value()
-                value.spec, value.handler, value.payload, tensor._value = spec, device, payload, value
-                inputs.append(tensor)
-            try:
-                results = self.inside(device.execute, op, tuple(inputs), {**attrs})
-                if type(results) is tuple and len(results) == 1 and type(result := results[0]) is Tensor:
-                    value = result._value
-                    if value.spec is wanted and value.handler is device:
-                        return value.payload
-                return self._own(results, [wanted], "execute")[0].payload
-            except Error as error:
-                raise error.at(dispatch.describe_call(graph.name, specs)) from None
-
-        return single
+        source = Source(blank_tensor=blank_tensor, blank_value=blank_value, Tensor=Tensor, Error=Error, device=device)
+        source.names |= {"op": node.op, "attrs": node.attrs, "wanted": node.outputs[0].spec.on(device), "PLAIN": PLAIN}
+        source.names |= {"boundary": self, "current": current, "describe": dispatch.describe_call, "specs": specs}
+        for n, spec in enumerate(specs):
+            source.add(f"v = blank_value(); v.spec = {source.name(spec)}; v.handler = device; v.payload = p{n}")
+            source.add(f"x{n} = blank_tensor(); x{n}._value = v")
+        arguments = f"op, {tuple_of(f'x{n}' for n in range(len(specs)))}, {{**attrs}}"
+        source.add(
+            "try:",
+            "    is_plain = current() is PLAIN and not (device.context and device.context.is_closed)",
+            f"    results = device.execute({arguments}) if is_plain else boundary.inside(device.execute, {arguments})",
+            "    if type(results) is tuple and len(results) == 1 and type(results[0]) is Tensor:",
+            "        if (v := results[0]._value).spec is wanted and v.handler is device: return v.payload",
+            "    return boundary._own(results, [wanted], 'execute')[0].payload",
+            "except Error as error:",
+            f"    raise error.at(describe({source.name(graph.name)}, specs)) from None",
+        )
+        return source.build(f"p{n}" for n in range(len(specs)))
 
 
 def _suits(value: Value, wanted: Spec) -> bool:
