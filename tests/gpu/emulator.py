@@ -1,4 +1,4 @@
-"""Stands in for the CUDA driver, cuBLAS and CuPy's allocators, so that the GPU's schedule is tested on any Linux PC.
+"""Stands in for the CUDA driver, cuBLAS, NCCL and CuPy's allocators, so that the GPU's schedule is tested on Linux PCs.
 
 Each kernel's LLVM IR is compiled for this processor. The threads of a block are coroutines, which yield to one
 another at barriers and shuffles. The nodes of a graph run in a random order that its edges allow, and new memory is
@@ -9,7 +9,7 @@ import ctypes
 import itertools
 import random
 import re
-from functools import cache
+from functools import cache, partial
 from types import SimpleNamespace
 
 import ml_dtypes
@@ -23,7 +23,7 @@ from plait.compiler.gpu.pipeline import Compiled
 from plait.compiler.llvm import jit
 from plait.compiler.llvm.builder import Function, Module, vector
 from plait.compiler.llvm.expressions import Emitter, Lanes
-from plait.devices.gpu import driver, library
+from plait.devices.gpu import device, driver, library
 from plait.devices.gpu.device import Gpu
 from plait.primitives.approximations import halves
 
@@ -121,6 +121,7 @@ class _Module:
         )
         code = jit.translate(ir, host().triple, host().cpu, host().features)
         self.library = jit.Library(code, [f"start_{name}" for name in self.kernels], _scheduler()[1])
+        jit.loaded.discard(self.library)  # or `cache_stats` would count it as the CPU's too
 
 
 class _Memory:
@@ -160,6 +161,9 @@ class Cuda:
         ctypes.memmove(target, source, size.value)
 
     cuMemcpyHtoDAsync_v2 = cuMemcpyDtoHAsync_v2 = cuMemcpyDtoDAsync_v2
+
+    def cuMemcpyPeer(self, target, target_context, source, source_context, size):
+        ctypes.memmove(target, source, size.value)
 
     def cuModuleLoadData(self, result, ir):
         self._give(result, _Module(ir.decode()))
@@ -251,13 +255,51 @@ class Cuda:
         return work() if self.recording is None else self.recording.append(work)
 
 
+class Nccl:
+    """The calls of a group run at its end, and every rank must have made the same ones."""
+
+    NcclError = type("NcclError", (RuntimeError,), {})
+
+    def __init__(self):
+        self.NcclCommunicator, self.queues = self, None
+
+    def initAll(self, devices):
+        assert type(devices) is list and len(set(devices)) == len(devices)
+        names = ("allReduce", "allGather", "broadcast")
+        return [
+            SimpleNamespace(**{name: partial(self._queue, rank, name, len(devices)) for name in names})
+            for rank in range(len(devices))
+        ]
+
+    def _queue(self, rank, name, size, source, target, *rest):
+        self.queues.setdefault(rank, []).append((source, target, (name, size, *rest)))
+
+    def groupStart(self):
+        self.queues = {}
+
+    def groupEnd(self):
+        queues, self.queues = self.queues, None
+        for calls in zip(*[queues[rank] for rank in sorted(queues)], strict=True):
+            sources, targets, forms = zip(*calls, strict=True)
+            ((name, size, count, kind, *option, stream),) = set(forms)
+            assert (size, stream) == (len(calls), 0)
+            dtype = np.dtype({1: "u1", 2: "i4", 4: "i8", 7: "f4", 8: "f8"}[kind])
+            result = np.stack([np.frombuffer(ctypes.string_at(p, count * dtype.itemsize), dtype) for p in sources])
+            if name != "allGather":
+                result = result[option] if name == "broadcast" else {0: np.sum, 4: np.mean}[option[0]](result, 0, dtype)
+            for target in targets:
+                ctypes.memmove(target, result.ctypes.data, result.nbytes)
+
+
 def install(patch):
-    """Until the `pytest.MonkeyPatch` is undone, the device that this gives works."""
+    """Until the `pytest.MonkeyPatch` is undone, the device that this gives works, and new contexts list it."""
     cuda = Cuda()
     pool = SimpleNamespace(malloc=_Memory, free_all_blocks=lambda: None)
     cupy = SimpleNamespace(cuda=SimpleNamespace(MemoryPool=lambda: pool, alloc_pinned_memory=bytearray))
-    for name, stand_in in {"cuda": cuda, "cublas": cuda, "cupy": cupy}.items():
+    for name, stand_in in {"cuda": cuda, "cublas": cuda, "cupy": cupy, "nccl": Nccl()}.items():
         patch.setattr(driver, name, lambda stand_in=stand_in: stand_in)
     patch.setattr(Compiled, "code", property(lambda self: self.source))
     patch.setattr(library, "_ON_DEVICE", {})
-    return Gpu(0)
+    gpu = Gpu(0)
+    patch.setattr(device, "present", lambda: (gpu,))
+    return gpu

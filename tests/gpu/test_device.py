@@ -143,6 +143,17 @@ def test_threads_share_a_function(gpu):
         assert list(pool.map(work, range(4))) == [[-96 * n] * 20 for n in range(4)]
 
 
+def test_cache_stats_count_its_kernels(here):
+    context, x, f = pt.context(), pt.asarray(whole(13)), pt.function(lambda x: x * x - 17)
+    context.clear_caches()
+    before = context.cache_stats()
+    f(x)
+    after = context.cache_stats()
+    assert after["kernels"] == before["kernels"] + 1 and after["bytes"] > before["bytes"]
+    context.clear_caches()
+    assert context.cache_stats()["kernels"] == before["kernels"]
+
+
 def losses(device, name, mode="compiled", steps=6):
     with pt.device(device):
         step = programs.prepare(WORKLOADS[name].case(0), mode, "cpu")

@@ -13,10 +13,11 @@ from plait.base.cache import Cache
 from plait.base.errors import Unimplemented
 from plait.base.ownership import ALONE, references
 from plait.compiler.generalize import generalize
-from plait.core.context import LOCAL, STATISTICS, Context, default_context
-from plait.core.graph import Graph, Node, attr_key
+from plait.core.context import LOCAL, Context, default_context
+from plait.core.graph import Graph
 from plait.core.handler import Attrs, Device, Executable, Lowered, Values
 from plait.core.op import Op
+from plait.core.op_graphs import OpGraphs
 from plait.core.scope import current
 from plait.core.spec import Spec
 from plait.core.value import Value
@@ -36,7 +37,7 @@ class Cpu(Device):
     def __init__(self, index: int, context: Context) -> None:
         super().__init__(dataclasses.replace(LOCAL, type="CPU", index=index))
         self.context = context
-        self._single_ops: Cache[Hashable, Graph] = Cache(1024)
+        self._single_ops = OpGraphs(self, 1024)
         self._specs: Cache[Hashable, Spec] = Cache(1024)
 
     def sibling(self, index: int) -> "Cpu":
@@ -74,16 +75,9 @@ class Cpu(Device):
         given = [value.spec for value in inputs]
         specs = [spec.on(self) for spec in op.unpacked(op.infer(*given, **attrs))]
         if _work(op, given, specs, attrs) >= LARGE_WORK:
-            return self.call(self._graph_of(op, given, specs, attrs), inputs)
+            return self.call(self._single_ops.get(op, given, attrs), inputs)
         arrays = reference.run_kernel(op, [value.payload for value in inputs], attrs)
         return tuple([Value(spec, self, array) for spec, array in zip(specs, arrays, strict=True)])
-
-    def _graph_of(self, op: Op, given: list[Spec], specs: list[Spec], attrs: Attrs) -> Graph:
-        key = op, *given, attr_key(tuple(attrs.items()))
-        if graph := self._single_ops.get(key):
-            return graph
-        inputs, outputs = (tuple(Value(spec, self) for spec in side) for side in (given, specs))
-        return self._single_ops.put(key, Graph(inputs, (Node(op, inputs, attrs, outputs),), outputs))
 
     def overwrite(self, op: Op, inputs: Sequence[Value], attrs: Attrs) -> bool:
         array = inputs[0].payload
@@ -160,10 +154,7 @@ def _is_large(graph: Graph) -> bool:
     return sum(_work(*node) for node in nodes) >= LARGE_WORK
 
 
-def _libraries() -> list[Any]:
+def code_sizes() -> list[int]:
+    """The bytes of each program that is loaded."""
     jit = sys.modules.get("plait.compiler.llvm.jit")
-    return [library for library in jit.loaded if not library.is_shared] if jit else []
-
-
-STATISTICS["kernels"] = lambda: len(_libraries())
-STATISTICS["bytes"] = lambda: sum(library.size for library in _libraries()) + buffers.spare_bytes()
+    return [library.size for library in jit.loaded if not library.is_shared] if jit else []

@@ -3,6 +3,9 @@
 from plait.core.context import Context
 from plait.core.handler import Device
 
+code_sizes: dict[int, int] = {}
+"""The bytes of PTX in each module that is loaded, by the id of its handle."""
+
 
 def discover(context: Context) -> list[Device]:
     from plait.devices.gpu.device import present

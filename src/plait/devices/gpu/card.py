@@ -7,7 +7,8 @@ freed here, or shared with them, is never written before the work that still rea
 import os
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from ctypes import byref, c_size_t, c_void_p
 from functools import partial
 from typing import Any, NoReturn
@@ -16,7 +17,7 @@ import numpy as np
 
 from plait.base.cache import Cache, cached_property
 from plait.base.errors import FailedPrecondition, NotFound, ResourceExhausted
-from plait.devices.gpu import driver
+from plait.devices.gpu import code_sizes, driver
 
 _PIECE_BYTES = 1 << 22
 _LEAST_PINNED_BYTES = 1 << 16  # the driver stages a smaller copy by itself
@@ -45,6 +46,7 @@ class Card:
         self._modules: Cache[str, c_void_p] = Cache(256)
         self._arena: Any = None
         self._arena_bytes = 0
+        self._peers: set[int] = set()
 
     def __enter__(self) -> None:
         self.lock.acquire()
@@ -151,12 +153,24 @@ class Card:
                 pieces[n - 1][...] = stage[: pieces[n - 1].size]
         return array
 
+    def fetch(self, address: int, source: "Card", start: int, size: int) -> None:
+        """Copy from another card. The driver puts the copy after the queued work of both, and before all later work."""
+        with holding([self, source]), self:
+            if source.index not in self._peers:
+                self._peers.add(source.index)
+                driver.cuda().cuCtxEnablePeerAccess(source._context, 0)  # if refused, the driver goes through the host
+            target, origin = (c_void_p(address), self._context), (c_void_p(start), source._context)
+            driver.call("cuMemcpyPeer", *target, *origin, c_size_t(size))
+
     def load(self, key: str, ptx: Callable[[], str]) -> c_void_p:
         """A module, which stays on the card as long as its handle is alive."""
-        found = self._modules.get(key)
-        return found or self._modules.put(
-            key, self.own("cuModuleUnload", driver.create("cuModuleLoadData", ptx().encode()))
-        )
+        if found := self._modules.get(key):
+            return found
+        code = ptx().encode()
+        module = self.own("cuModuleUnload", driver.create("cuModuleLoadData", code))
+        weakref.finalize(module, code_sizes.pop, id(module), None)
+        code_sizes[id(module)] = len(code)
+        return self._modules.put(key, module)
 
     @cached_property
     def _workspace(self) -> Any:
@@ -188,3 +202,12 @@ class Card:
         finally:
             status = driver.cuda().cuStreamEndCapture(stream, byref(graph))
         return driver.fail(status) if status else self.own("cuGraphDestroy", graph)
+
+
+@contextmanager
+def holding(cards: Iterable[Card]) -> Iterator[None]:
+    """Enter several cards, in the same order on every thread."""
+    with ExitStack() as stack:
+        for card in sorted(cards, key=id):
+            stack.enter_context(card)
+        yield

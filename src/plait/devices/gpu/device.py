@@ -2,7 +2,7 @@
 
 import dataclasses
 import threading
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import Any
 
@@ -12,9 +12,10 @@ from plait.base import dims, dtypes
 from plait.base.cache import Cache, cached_property
 from plait.base.errors import Unimplemented
 from plait.core.context import LOCAL
-from plait.core.graph import Graph, Node, attr_key
+from plait.core.graph import Graph
 from plait.core.handler import Attrs, Device, Executable, Lowered, Values
 from plait.core.op import Op
+from plait.core.op_graphs import OpGraphs
 from plait.core.spec import Spec
 from plait.core.value import Value
 from plait.devices.cpu.device import can_compile
@@ -31,7 +32,7 @@ class Gpu(Device):
 
     def __init__(self, index: int) -> None:
         super().__init__(dataclasses.replace(LOCAL, type="GPU", index=index))
-        self._single_ops: Cache[Hashable, Graph] = Cache(4096)
+        self._single_ops = OpGraphs(self, 4096)
 
     @cached_property
     def card(self) -> Card:
@@ -39,7 +40,7 @@ class Gpu(Device):
         with _opening:
             return self.__dict__.get("card") or self.__dict__.setdefault("card", Card(self.index or 0))
 
-    def _new(self, spec: Spec) -> Value:
+    def empty(self, spec: Spec) -> Value:
         with self.card:
             return Value(spec.on(self), self, self.card.allocate(_bytes(spec)))
 
@@ -48,7 +49,7 @@ class Gpu(Device):
         if spec.dtype is dtypes.string:
             return Value(spec, self, array)
         with self.card:
-            value = self._new(spec)
+            value = self.empty(spec)
             self.card.upload(value.payload.ptr, array)
         return value
 
@@ -58,31 +59,30 @@ class Gpu(Device):
         with self.card:
             return self.card.download(value.payload.ptr, value.shape, value.dtype.dtype)
 
+    def adopt(self, value: Value) -> Value:
+        source = value.handler
+        if not isinstance(source, Gpu) or value.dtype is dtypes.string or not _bytes(value.spec):
+            return super().adopt(value)
+        own = self.empty(value.spec)
+        self.card.fetch(own.payload.ptr, source.card, value.payload.ptr, _bytes(value.spec))
+        return own
+
     def compact(self, value: Value) -> Value:
         if value.dtype is dtypes.string:
             return value
         with self.card:
-            own = self._new(value.spec)
+            own = self.empty(value.spec)
             driver.copy("cuMemcpyDtoDAsync_v2", own.payload.ptr, value.payload.ptr, _bytes(value.spec))
         return own
 
     def execute(self, op: Op, inputs: Sequence[Value], attrs: Attrs) -> Values:
-        graph = self._graph_of(op, inputs, attrs)
+        graph = self._single_ops.get(op, [value.spec for value in inputs], attrs)
         if can_compile(graph):
             return self.call(graph, inputs)
         return tuple(map(self.from_numpy, run_kernel(op, list(map(self.to_numpy, inputs)), attrs)))
 
-    def _graph_of(self, op: Op, inputs: Sequence[Value], attrs: Attrs) -> Graph:
-        given = [value.spec for value in inputs]
-        key = op, *given, attr_key(tuple(attrs.items()))
-        if graph := self._single_ops.get(key):
-            return graph
-        specs = op.unpacked(op.infer(*given, **attrs))
-        sources, results = (tuple(Value(spec.on(self), self) for spec in side) for side in (given, specs))
-        return self._single_ops.put(key, Graph(sources, (Node(op, sources, attrs, results),), results))
-
     def overwrite(self, op: Op, inputs: Sequence[Value], attrs: Attrs) -> bool:
-        graph = self._graph_of(op, inputs, attrs)
+        graph = self._single_ops.get(op, [value.spec for value in inputs], attrs)
         if op.overwrite is None or not can_compile(graph):
             return False
         if (self, Executable) not in graph.derived:
@@ -99,6 +99,14 @@ class Gpu(Device):
         results = run(*[value.payload for value in inputs])
         payloads = (results,) if len(graph.outputs) == 1 else results
         return tuple([Value(out.spec.on(self), self, p) for out, p in zip(graph.outputs, payloads, strict=True)])
+
+    def call_together(
+        self, members: Sequence[Device], graphs: Sequence[Graph], inputs: Sequence[Sequence[Value]]
+    ) -> list[Values] | None:
+        from plait.devices.gpu import collectives
+
+        gpus = tuple([member for member in members if isinstance(member, Gpu)])
+        return collectives.call(gpus, graphs, inputs) if len({gpu.index for gpu in gpus}) == len(members) else None
 
     def _sized(self, graph: Graph, inputs: Sequence[Value]) -> Graph:
         from plait.devices.gpu.native import MAX_SHAPES, with_sizes

@@ -61,6 +61,18 @@ def cublas() -> Any:
         raise NotFound(f"products of matrices on a GPU need cuBLAS: {error}") from None
 
 
+@cache
+def nccl() -> Any:
+    """CuPy's wrapper, or None if the library is not installed."""
+    finder = import_module("cuda.pathfinder")
+    try:
+        finder.load_nvidia_dynamic_lib("nccl")
+    except finder.DynamicLibNotFoundError:
+        return None
+    wrapper = import_module("cupy.cuda.nccl")
+    return wrapper if wrapper.available else None
+
+
 def count() -> int:
     """The number of GPUs, or `NotFound` saying what is missing."""
     if status := cuda().cuInit(0):
