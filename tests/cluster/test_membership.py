@@ -96,6 +96,11 @@ def test_a_killed_worker_fails_its_ops_and_collectives_and_comes_back():
         kept, lost, v = pt.asarray(1.0, device=first), pt.asarray(2.0, device=second), pt.Variable(3.0, device=second)
         assert (group.unpack(step(group.pack([-1.0, -1.0])))[0].item(), scale(lost + 1).item()) == (-2, 9)
 
+        def draws():
+            with pt.device(group):
+                return {part.item() for part in group.unpack(pt.random.uniform(()))}
+
+        assert len(draws()) == 2
         parts = group.pack([-1.0, 1.0])
         with pytest.raises(errors.Unavailable, match="task:1"), after(0.1, os.kill, pids[1], signal.SIGKILL):
             step(parts)
@@ -110,6 +115,7 @@ def test_a_killed_worker_fails_its_ops_and_collectives_and_comes_back():
                 use()
         assert scale(kept.to_device(second) + 1).item() == 6
         assert group.unpack(step(group.pack([-1.0, -2.0])))[1].item() == -3
+        assert len(draws()) == 2
         pids += cluster.pids
     assert not folder.exists()
     for pid in pids:
@@ -120,7 +126,8 @@ def test_a_killed_worker_fails_its_ops_and_collectives_and_comes_back():
 def test_a_stopped_worker_is_given_up_but_a_busy_one_is_not(trio, key, tmp_path):
     address, sound = f"unix:{tmp_path}/w", trio["worker"][0]
     with Worker(address) as worker:
-        assert worker.address == address
+        with pt.cluster.connect({"w": [worker.address]}) as cluster:  # loading LLVM can silence a busy machine
+            spin(-pt.ones(1, device=cluster.devices[0])).numpy()
         with pt.cluster.connect({"w": [sound, address]}, silence_timeout=1.5) as cluster:
             first, second = cluster.devices
             x = pt.ones(1, device=second)

@@ -12,7 +12,7 @@ from cluster.workers import PATIENCE, Worker, after, in_thread, spin
 import plait as pt
 from plait import errors
 
-SILENCE = 2
+SILENCE = 3
 
 
 def ip(*commands):

@@ -110,7 +110,8 @@ class Group(Share):
             chunks += [flat[start : start + step] for start in range(0, flat.size, step)]
 
         def add(own: np.ndarray, theirs: np.ndarray, total: np.ndarray) -> None:
-            silenced.run(np.add, *((own, theirs) if other else (theirs, own)), out=total)
+            first, second = (own, theirs) if other else (theirs, own)
+            silenced.run(np.add, first, second, out=total)
             if is_mean:
                 silenced.run(np.multiply, total, 0.5, out=total)
 
