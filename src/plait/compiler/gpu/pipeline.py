@@ -88,9 +88,9 @@ def _overwrites_at_once(program: Program) -> bool:
     results = {buffer for buffer in program.outputs if buffer.overwrites}
     begun = False
     for step in program.steps:
+        begun = begun or not results.isdisjoint(step.writes)
         if begun and not is_launch(step):
             return False
-        begun = begun or not results.isdisjoint(step.writes)
     return True
 
 
