@@ -46,6 +46,7 @@ class OpProbe:
         is_view = is_expression and all(
             0 in array.strides or any(np.may_share_memory(array, each) for each in given) for array in arrays
         )
+        arrays = [array.copy() for array in arrays]  # later calls may write to them
         timer = Timer(line, "global target", globals=scope)
         if size == "small":
             timer.timeit(WARM_CALLS)
