@@ -91,6 +91,18 @@ def test_a_moved_copy_is_not_reused_after_its_source_is_overwritten(cluster):
     np.testing.assert_array_equal([*copies, v.read().to_device(second)], [M, 2 * M, 4 * M, [[5, 16], [24, 32]]])
 
 
+def test_a_cancelled_move_is_tried_again(cluster):
+    first, second, _ = cluster.devices
+    x = pt.ones(1, device=first)
+    with pt.Cancellation() as holding_up:
+        spin(x)
+    with pytest.raises(pt.errors.Cancelled), pt.Cancellation() as c, after(0.1, c.cancel):
+        x.to_device(second).numpy()
+    second.wait()
+    holding_up.cancel()
+    assert x.to_device(second).item() == 1
+
+
 def test_a_function_is_sent_once_and_serves_every_batch_size(remote):
     f = pt.function(lambda x: pt.sum(x[1:] * 2, axis=0), signature=[pt.Spec(("batch", 2), pt.float32)])
     f(pt.asarray(M, device=remote)).numpy()

@@ -15,9 +15,11 @@ from plait.cluster.net import messages as m
 from plait.cluster.remote import shared, together
 from plait.cluster.remote.program import Program, RemoteFunction
 from plait.cluster.remote.stream import Handle, Stream
-from plait.core.graph import Graph, Node, attr_key
+from plait.core import scope
+from plait.core.graph import Graph
 from plait.core.handler import Attrs, Device, Executable, Lowered, Values
 from plait.core.op import Op
+from plait.core.op_graphs import OpGraphs
 from plait.core.spec import Spec
 from plait.core.value import Value
 
@@ -31,7 +33,7 @@ class RemoteDevice(Device):
         """Replaced when the worker is, and with it goes every value."""
         self.groups: Cache[tuple[Stream, ...], list[Handle]] = Cache(16)
         self.cells: WeakValueDictionary[str, shared.SharedCell] = WeakValueDictionary()
-        self._single_ops: Cache[Hashable, Graph] = Cache(1024)
+        self._op_graphs = OpGraphs(self, 1024)
         self._specs: Cache[Hashable, Spec] = Cache(1024)
 
     def from_numpy(self, array: np.ndarray) -> Value:
@@ -49,27 +51,20 @@ class RemoteDevice(Device):
             return super().adopt(value)
         if handle.copies is None:
             handle.copies = {}
-        if (copy := handle.copies.get(target)) is None:
+        stamp = target.failures, scope.current().cancellations  # a move that failed or was cancelled is tried again
+        copy, stamped = handle.copies.get(target, (None, None))
+        if copy is None or stamped != stamp:
             ticket, copy = source.stream.new_handle(), target.new_handle()
             source.stream.queue(m.Offer(ticket.id, *source.stream.ids_of((handle,))))
             source.stream.flush()
             target.queue(m.Receive(copy.id, source.stream.peer, ticket.id, target.origin()), is_risky=True)
             target.hold_for_transfer(ticket)
             target.flush()
-            handle.copies[target] = copy
+            handle.copies[target] = copy, stamp
         return Value(value.spec.on(self), self, copy)
 
     def execute(self, op: Op, inputs: Sequence[Value], attrs: Attrs) -> Values:
-        return self.call(self._graph_of(op, inputs, attrs), inputs)
-
-    def _graph_of(self, op: Op, inputs: Sequence[Value], attrs: Attrs) -> Graph:
-        given = [value.spec for value in inputs]
-        key = op, *given, attr_key(tuple(attrs.items()))
-        if graph := self._single_ops.get(key):
-            return graph
-        specs = op.unpacked(op.infer(*given, **attrs))
-        sources, results = (tuple(Value(spec.on(self), self) for spec in side) for side in (given, specs))
-        return self._single_ops.put(key, Graph(sources, (Node(op, sources, attrs, results),), results, op.name))
+        return self.call(self._op_graphs.get(op, [value.spec for value in inputs], attrs), inputs)
 
     def program(self, graph: Graph) -> Program:
         return graph.derived.get(self) or graph.derived.setdefault(self, Program(self, graph, {}, False))
@@ -86,7 +81,7 @@ class RemoteDevice(Device):
     def overwrite(self, op: Op, inputs: Sequence[Value], attrs: Attrs) -> bool:
         if op.overwrite is None:
             return False
-        graph = self._graph_of(op, inputs, attrs)
+        graph = self._op_graphs.get(op, [value.spec for value in inputs], attrs)
         program = graph.derived.get((self, Op)) or graph.derived.setdefault(
             (self, Op), Program(self, graph, {0: 0}, False)
         )

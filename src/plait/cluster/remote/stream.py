@@ -31,7 +31,7 @@ class Handle:
     __slots__ = ("__weakref__", "copies", "id", "stream")
     id: int
     stream: "Stream"
-    copies: "dict[Stream, Handle] | None"
+    copies: "dict[Stream, tuple[Handle, Any]] | None"
 
 
 class _Claim(weakref.ref[Handle]):
@@ -54,7 +54,7 @@ class Stream:
         self._marks: deque[tuple[int, list[m.Reply]]] = deque()
         self._tags: dict[Any, tuple[int, int]] = {}
         """For the cancellations of each scope, their tag and their last request. Ctrl-C cancels that of none."""
-        self._has_failures = False
+        self.failures = 0
 
     def new_handle(self) -> Handle:
         handle = Handle()
@@ -151,7 +151,7 @@ class Stream:
         try:
             reply = self._interruptible(self.link.ask, question)
         except Error:
-            self._has_failures = True
+            self.failures += 1
             raise
         self._passed(issued)
         return reply
@@ -161,7 +161,7 @@ class Stream:
 
     def settle(self, handles: Sequence[Handle]) -> None:
         ids, issued = self.ids_of(handles), self._issued
-        if self._risky > self._settled or self._has_failures:
+        if self._risky > self._settled or self.failures:
             self.ask(m.Sync(0, ids, threading.get_ident()))
             self._settled = issued
 
@@ -210,7 +210,7 @@ class Stream:
             with suppress(Error):  # a worker that cannot be told has failed in other ways
                 self.ask_aside(m.Cancel(0, self.peer.secret, tag))
 
-        self._has_failures = True
+        self.failures += 1
         threading.Thread(target=tell, name="plait-cancel", daemon=True).start()
 
     def tend(self) -> bool:

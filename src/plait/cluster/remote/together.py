@@ -89,6 +89,7 @@ def _outcomes(streams: Sequence[Stream], slots: Sequence[list[m.Reply]], tags: S
             if not slot and stream.link.failure:
                 errors.append((1, stream.link.failure.error()))
             elif slot[0].failure:
+                stream.failures += 1
                 error = _naming(slot[0].failure.error(), stream)
                 errors.append((3 if isinstance(error, Cancelled) else 2 * isinstance(error, _OF_PEERS), error))
         if errors and was_sound:
