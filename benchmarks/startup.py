@@ -119,7 +119,8 @@ def busy(settings: Settings) -> Rows:
     case = partial(WORKLOADS["transformer"].case, settings.seed)
     with started(case, [RUNNERS["plait"], RUNNERS["torch-eager"]], settings) as lineup:
         alone = lineup.time(settings.rounds)
-        with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as neighbour:
+        spin = f"import os\nwhile os.getppid() == {os.getpid()}: sum(range(1000))"  # it must not outlive us
+        with subprocess.Popen([sys.executable, "-c", spin]) as neighbour:
             try:
                 crowded = lineup.time(settings.rounds)
             finally:

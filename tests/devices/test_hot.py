@@ -48,3 +48,18 @@ def test_short_sums_keep_their_bits(shape, dtype, monkeypatch):
     before = sums()
     monkeypatch.setattr(hot, "HOT_CALLS", 0)
     assert sums() == before
+
+
+def test_an_op_that_is_compiled_in_pieces_keeps_its_bits_and_its_checks(monkeypatch):
+    x, labels = pt.asarray(np.random.default_rng(0).standard_normal((2, 9, 9), np.float32)), pt.asarray([range(9)] * 2)
+
+    def results():
+        found = [pt.nn.softmax(x, 1), pt.nn.log_softmax(x.mT), pt.nn.attention(x, x, x, causal=True)]
+        found += [pt.nn.cross_entropy(x, labels), pt.grad(pt.nn.cross_entropy)(x, labels)]
+        with pytest.raises(pt.errors.OutOfRange, match="index 9"):
+            pt.nn.cross_entropy(x, labels + 1)
+        return [each.numpy().tobytes() for each in [*found, pt.random.Generator(0).normal(19)]]
+
+    before = results()
+    monkeypatch.setattr(hot, "HOT_CALLS", 0)
+    assert results() == before

@@ -71,7 +71,7 @@ def _unique(x: Tensor, name: str, *fields: str) -> list[Tensor]:
     asked = [f for f in ("index", "inverse", "counts") if f in fields or (f == "index" and needs_index)] or ["counts"]
     options: dict[str, Any] = {f"return_{field}": True for field in asked}
     values, *rest = np.unique(array.astype(x.dtype.widened.dtype, copy=False), equal_nan=False, **options)
-    found = {field: adopted(each, x) for field, each in zip(asked, rest, strict=True)}
+    found: dict[str, Tensor] = {field: adopted(each, x) for field, each in zip(asked, rest, strict=True)}
     return [take(x, found["index"]) if needs_index else adopted(values, x), *[found[field] for field in fields]]
 
 

@@ -214,12 +214,7 @@ def _qr_jvp(tangents: Values, inputs: Values, outputs: Values, complete: bool) -
     return _completed(dot(q, turn - c) + b, whole_q), only(dr, band(dr) >= 0)
 
 
-qr = _decomposition(
-    "qr",
-    _infer_qr,
-    lapack.on_one_thread(lambda a, complete: np.linalg.qr(a, "complete" if complete else "reduced")),
-    _qr_jvp,
-)
+qr = _decomposition("qr", _infer_qr, lapack.on_one_thread(lapack.qr), _qr_jvp)
 
 
 def _infer_pinv(a: Spec, rtol: Spec) -> Spec:

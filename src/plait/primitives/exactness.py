@@ -47,19 +47,21 @@ def _is_exact(node: Node) -> bool:
     return "string" not in kinds and (op.is_view or op in (_ON_COMPLEX if "complex" in kinds else _ON_FLOATS))
 
 
-def made_exact(graph: Graph) -> Graph | None:
-    """The graph with only exact ops, if it can be had. A short sum is exact once the order of its terms is fixed."""
-    others = [node for node in graph.nodes if not _is_exact(node)]
-    if not others:
+def can_be_exact(node: Node) -> bool:
+    return _is_exact(node) or _is_short_sum(node)
+
+
+def made_exact(graph: Graph) -> Graph:
+    """For a graph whose nodes all can be. A short sum is exact once the order of its terms is fixed."""
+    if not any(map(_is_short_sum, graph.nodes)):
         return graph
-    if graph.has_effect or not all(map(_is_short_sum, others)):
-        return None
 
     def replay(*inputs: Value) -> list[Value]:
         new = dict(zip(graph.inputs, inputs, strict=True))
         for node in graph.nodes:
             apply = _IN_ORDER[node.op] if _is_short_sum(node) else node.op
-            new[node.outputs[0]] = apply(*[new[value] for value in node.inputs], **node.attrs)
+            results = node.op.unpacked(apply(*[new[value] for value in node.inputs], **node.attrs))
+            new.update(zip(node.outputs, results, strict=True))
         return [new[value] for value in graph.outputs]
 
     with scope.changed(**scope.PLAIN._asdict()):

@@ -108,6 +108,20 @@ def svd(a: np.ndarray, vectors: bool, complete: bool) -> tuple[np.ndarray, ...]:
     return s, u, vh
 
 
+_reflectors, _thin_q, _square_q = (_routine(f"qr_{part}", "QR failed") for part in ("r_raw", "reduced", "complete"))
+
+
+def qr(a: np.ndarray, complete: bool) -> tuple[np.ndarray, ...]:
+    rows, columns = a.shape[-2:]
+    count = rows if complete else min(rows, columns)
+    packed = a.astype(np.complex128 if a.dtype.kind == "c" else np.float64)  # overwritten; there is no single routine
+    scales = _reflectors(packed)
+    q = (_square_q if count > columns else _thin_q)(packed, scales)
+    r = packed[..., :count, :].astype(a.dtype)
+    np.copyto(r, 0, where=np.arange(count)[:, None] > np.arange(columns))
+    return q.astype(a.dtype, copy=False), r
+
+
 def cofactors(a: np.ndarray) -> np.ndarray:
     """The derivative of the determinant in each element, which a singular matrix has too."""
     det = np.linalg.det(a)

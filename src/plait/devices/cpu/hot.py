@@ -1,15 +1,19 @@
-"""Compiles a small graph once it has run often enough to repay that, if no result can tell the difference."""
+"""Compiles the exact parts of a small graph once it has run often enough to repay that. No result can tell."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from itertools import groupby
 from typing import Any
 
 import numpy as np
 
-from plait.core.graph import Graph
+from plait.compiler.simplify import remove_dead_code, simplify
+from plait.core.graph import Graph, Node
 from plait.core.handler import Device
+from plait.core.op import Op
+from plait.core.value import Value
 from plait.devices.cpu.reference import straight_line
 from plait.primitives.arithmetic import stop_gradient
-from plait.primitives.exactness import made_exact
+from plait.primitives.exactness import can_be_exact, made_exact
 from plait.primitives.families import Elementwise
 
 HOT_CALLS = 4096  # by then NumPy's calls have cost about as much as compiling will
@@ -18,9 +22,25 @@ _MOST_ELEMENTS = 1 << 16  # compiled code would fill in a large broadcast, which
 
 def compiled_when_hot(device: Device, graph: Graph) -> Callable[..., Any]:
     is_small = all(value.spec.is_static and value.spec.size <= _MOST_ELEMENTS for value in graph.outputs)
-    if not is_small or _is_one_call(graph) or (exact := made_exact(graph)) is None:
+    if not is_small or graph.has_lines or _numpy_calls(graph.nodes) < 2:
         return straight_line(graph)
-    through_numpy, calls, native = straight_line(exact), 0, None
+    if all(map(can_be_exact, graph.nodes)):
+        exact = made_exact(graph)
+        return _counting(device, exact, straight_line(exact))
+    return straight_line(_with_pieces(device, simplify(graph)))
+
+
+def _numpy_calls(nodes: Sequence[Node]) -> int:
+    """Roughly. One ufunc is as quick as a compiled call, and views count for nothing, since they must stay views."""
+    return sum(
+        1 if isinstance(node.op, Elementwise) and isinstance(node.op.kernel_for(node.inputs[-1].dtype), np.ufunc) else 2
+        for node in nodes
+        if not node.op.is_view and node.op is not stop_gradient
+    )
+
+
+def _counting(device: Device, graph: Graph, through_numpy: Callable[..., Any]) -> Callable[..., Any]:
+    calls, native = 0, None
 
     def run(*arrays: np.ndarray) -> Any:
         nonlocal calls, native
@@ -29,16 +49,47 @@ def compiled_when_hot(device: Device, graph: Graph) -> Callable[..., Any]:
                 return through_numpy(*arrays)
             from plait.devices.cpu.native import Native  # loads LLVM
 
-            native = Native(device, exact, {}, takes_payloads=True, for_gaps=through_numpy)
+            native = Native(device, graph, {}, takes_payloads=True, for_gaps=through_numpy)
         return native.run(*arrays)
 
     return run
 
 
-def _is_one_call(graph: Graph) -> bool:
-    """Of a ufunc, which is as quick as a compiled call; or none at all, since views must stay views."""
-    match [node for node in graph.nodes if not node.op.is_view and node.op is not stop_gradient]:
-        case [node] if isinstance(node.op, Elementwise):
-            return isinstance(node.op.kernel_for(node.inputs[-1].dtype), np.ufunc)
-        case computing:
-            return not computing
+def _with_pieces(device: Device, graph: Graph) -> Graph:
+    """The graph with one node for each long run of exact ones. A piece makes its own views of what it reads."""
+    views = [node for node in graph.nodes if node.op.is_view]
+    sources: dict[Value, Sequence[Value]] = {}
+
+    def beneath(values: Sequence[Value]) -> list[Value]:
+        return [source for value in values for source in sources.get(value, [value])]
+
+    for view in views:
+        sources[view.outputs[0]] = beneath(view.inputs)
+    runs = [(flag, list(nodes)) for flag, nodes in groupby(graph.nodes, can_be_exact)]
+    needed, result = set(beneath(graph.outputs)), []
+    for is_exact, nodes in reversed(runs):
+        computing = [node for node in nodes if not node.op.is_view]
+        made = {value: None for node in computing for value in node.outputs}
+        read = [value for node in computing for value in beneath(node.inputs) if value not in made]
+        inputs, outputs = tuple(dict.fromkeys(read)), tuple(value for value in made if value in needed)
+        needed.update(read)
+        if is_exact and outputs and _numpy_calls(nodes) > 2:
+            own = {*views, *computing}
+            piece = remove_dead_code(Graph(inputs, tuple(node for node in graph.nodes if node in own), outputs))
+            nodes = [Node(_op_of(device, piece), inputs, {}, outputs), *[node for node in nodes if node.op.is_view]]
+        result.append(nodes)
+    return graph.replace(nodes=[node for nodes in reversed(result) for node in nodes])
+
+
+def _op_of(device: Device, piece: Graph) -> Op:
+    exact, specs = made_exact(piece), tuple(value.spec for value in piece.outputs)
+    run, is_one = straight_line(exact), len(specs) == 1
+
+    def packed(*arrays: np.ndarray) -> Any:
+        """Laid out as compiled results are, since the bits of NumPy's next call may depend on that."""
+        return np.asarray(run(*arrays), order="C") if is_one else [np.asarray(x, order="C") for x in run(*arrays)]
+
+    kernel = _counting(device, exact, packed)
+    return Op(
+        "piece", lambda *_: specs[0] if is_one else specs, kernel, has_effect=piece.has_effect, many_results=not is_one
+    )
