@@ -1,5 +1,6 @@
 import itertools
 import math
+import sys
 
 import numpy as np
 import op_table
@@ -52,11 +53,13 @@ def graph_of(fn, *specs):
     return as_model(fn, specs).graph
 
 
-def test_every_primitive_can_travel_or_is_a_callback():
+def test_every_primitive_can_travel_unless_it_is_tied_to_this_process():
     known = {name: decoder._op(name) for name in wire.ATTRIBUTES}
     assert known["scan"] is control.ops.scan and known["custom_vjp"] is custom_op.custom_vjp
-    ours = {name for name, op in PRIMITIVES.items() if op.infer.__module__.startswith("plait.")}
-    assert ours - known.keys() <= {"callback"}
+    assert pt.ParallelDevice and pt.callback  # loads the modules of the ops that are tied to this process
+    modules = [module for name, module in list(sys.modules.items()) if name.startswith("plait.")]
+    ours = {op.name for module in modules for op in vars(module).values() if isinstance(op, pt.Op)} & PRIMITIVES.keys()
+    assert ours - known.keys() == {"callback", "pack", "unpack"}
 
 
 @pytest.mark.parametrize("dtype", ["float32", "complex64", "uint64", "bool"])
