@@ -23,7 +23,13 @@ T = TypeVar("T")
 
 _NOWHERE = Handler()
 _FREE_STEPS, _STEPS_PER_BYTE = 500_000, 40
-_LATE_OPS = ("transforms.custom_op", "primitives.sorting", "primitives.fourier", "primitives.decompositions")
+_LATE_OPS = (
+    "parallel",
+    "transforms.custom_op",
+    "primitives.sorting",
+    "primitives.fourier",
+    "primitives.decompositions",
+)
 
 
 def decode(data: bytes | memoryview | Raw) -> Graph:
