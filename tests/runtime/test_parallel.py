@@ -321,6 +321,22 @@ def test_a_replicated_model_is_checkpointed_once(both, tmp_path):
     assert parts(model["w"]) == [[1, 2], [1, 2]] and pt.checkpoint.load(tmp_path / "model")["w"].tolist() == [1, 2]
 
 
+@pytest.mark.parametrize("name", ["model.plait", "model.onnx"])
+def test_a_model_with_batch_norm_is_saved_once_its_statistics_agree(both, tmp_path, name):
+    if name.endswith("onnx"):
+        pytest.importorskip("onnx")
+    x, path = pt.asarray([[0.0], [2.0], [10.0], [16.0]]), tmp_path / name
+    norm = both.replicate(pt.nn.BatchNorm(1, eps=0, momentum=1))
+    norm(both.shard(x))
+    with pytest.raises(InvalidArgument, match="mean: its parts differ"):
+        pt.save(path, norm.eval(), pt.Spec(("batch", 1), pt.float32))
+    for variable in pt.tree.leaves(norm):
+        if isinstance(variable, pt.Variable) and not variable.trainable:
+            variable.assign(pt.all_reduce(variable, "mean"))
+    pt.save(path, norm, pt.Spec(("batch", 1), pt.float32))
+    np.testing.assert_allclose(pt.load(path)(x)["output0"], (x.numpy() - 7) / 10**0.5, 1e-6)
+
+
 def test_a_signature_serves_every_size(both):
     g = pt.function(lambda p: pt.all_reduce(pt.sum(p)) / p.shape[0], signature=[pt.Spec(("n",), pt.float32)])
     assert [parts(g(both.shard(pt.arange(float(n))))) for n in (2, 4, 3)] == [[1, 1], [3, 3], [1.5, 3]]

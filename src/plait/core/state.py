@@ -9,7 +9,7 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from plait.base.errors import FailedPrecondition
+from plait.base.errors import FailedPrecondition, InvalidArgument
 from plait.base.forking import hold_during_fork
 from plait.core import scope
 from plait.core.value import Value
@@ -121,6 +121,16 @@ def fetch(value: Value) -> np.ndarray:
     if (frame := scope.current().frame) and frame.fetched is not None:
         frame.fetched.add(value)
     return value.handler.to_numpy(value)
+
+
+def for_file(name: str, value: Value) -> np.ndarray:
+    """A value's contents, to be saved under that name. Copies on several devices give one, if they agree."""
+    value = value.handler.settled(value)  # a queued op's failure stays as it is
+    try:
+        with scope.storing():
+            return value.handler.to_numpy(value)
+    except InvalidArgument as error:
+        raise InvalidArgument(f"{name}: {error.reason or error}") from None
 
 
 @contextmanager

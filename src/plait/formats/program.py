@@ -42,14 +42,14 @@ class Program:
     reads: Sequence[Cell]
     writes: Sequence[Cell]
     constants: Sequence[Value]
-    _placed: dict[Device, list[Value]] = field(default_factory=dict, repr=False)
+    _placed: Cache[Device, list[Value]] = field(default_factory=lambda: Cache(MAX_TRACES), repr=False)
 
     def run(self, inputs: Sequence[Value], read: Read) -> Outcome:
         values = [*inputs, *map(read, self.reads)]
-        device = dispatch.place(values)
-        if device is not None and device not in self._placed:
-            self._placed[device] = list(map(device.receive, self.constants))
-        outputs = dispatch.call(self.graph, [*values, *(self._placed[device] if device else self.constants)])
+        device, constants = dispatch.place(values), self.constants
+        if device is not None and constants:
+            constants = self._placed.get(device) or self._placed.put(device, list(map(device.receive, constants)))
+        outputs = dispatch.call(self.graph, [*values, *constants])
         count = len(outputs) - len(self.writes)
         return outputs[:count], dict(zip(self.writes, outputs[count:], strict=True))
 

@@ -54,7 +54,7 @@ def save(path: Location, model: Model) -> None:
     with state.holding(x._cell for x in variables.values() if isinstance(x, Variable)):
         values = {f"variables/{name}": variable._value for name, variable in variables.items()}
     values |= {f"constants/{n}": value for n, value in enumerate(program.constants)}
-    arrays = {name: value.handler.to_numpy(value).view() for name, value in values.items()}  # views are never shared
+    arrays = {name: state.for_file(name, value).view() for name, value in values.items()}  # views are never shared
     storage.write(path, encoding.encode({_RECORD: np.frombuffer(pack((VERSION, record)), np.uint8)} | arrays))
 
 

@@ -13,7 +13,7 @@ from plait.array.convert import Operand, as_axis, as_tensor, located, moved_to
 from plait.array.tensor import Tensor
 from plait.array.variable import Variable
 from plait.base import dims
-from plait.base.cache import Cache, cached_property
+from plait.base.cache import Cache
 from plait.base.errors import Error, FailedPrecondition, InvalidArgument
 from plait.core import context, dispatch, handler, scope
 from plait.core.graph import Graph, Node, attr_key
@@ -52,6 +52,7 @@ class ParallelDevice(Device):
         self.group = self
         self.depth: int = 1 + max(member.group.depth if member.group else 0 for member in self.members)
         self._single_ops: Cache[Hashable, Graph] = Cache(1024)
+        self._numbers: Cache[None, Tensor] = Cache(1)  # a worker's restart clears the caches, as its tensors are gone
 
     @located
     def pack(self, parts: Sequence[Operand]) -> Tensor:
@@ -100,15 +101,17 @@ class ParallelDevice(Device):
         with scope.changed(device=None):
             return tree.map(sharded, values)
 
-    @cached_property
+    @property
     def numbers(self) -> Tensor:
         """Like `device_ids`, but different for each member of a member that is parallel too."""
+        if (numbers := self._numbers.get(None)) is not None:
+            return numbers
         with scope.changed(trace=None, frame=None, executor=None, device=None, placement="silent"):
             parts = [
                 Tensor(member.receive((member.group.numbers * len(self.members) + n)._value)) if member.group else n
                 for n, member in enumerate(self.members)
             ]
-            return self.pack(parts)
+            return self._numbers.put(None, self.pack(parts))
 
     def on_each(self, run: Callable[[list[Tensor]], Any], values: Sequence[Value]) -> Any:
         """The packed results of a function of each member's parts, called for one member after another."""
@@ -141,7 +144,7 @@ class ParallelDevice(Device):
             parts = [target.receive(part) for part in tensor.payload]
             if all(_same_bits(parts[0], part) for part in parts[1:]):
                 return Tensor(parts[0])
-            raise InvalidArgument("its parts differ, so it cannot be stored as one tensor; unpack or reduce it")
+            raise InvalidArgument("its parts differ, so it cannot be stored as one; unpack it, or use pt.all_reduce")
         if target.wraps:
             return tensor
         raise ManyValues(f"a tensor on {self.short_name} has a part on each member; get them with unpack")

@@ -8,6 +8,7 @@ import plait as pt
 from plait.base.dims import Symbol, terms, total
 from plait.base.errors import InvalidArgument, ResourceExhausted, Unimplemented
 from plait.compiler.simplify import simplify
+from plait.core.state import for_file
 from plait.formats import storage
 from plait.formats.model import Model
 from plait.formats.onnx.export.builder import IR_VERSION, OPSET, Builder, Wire, carrier, described
@@ -41,12 +42,13 @@ def _proto(model: Model) -> onnx.ModelProto:
     # Only what is trained becomes an initializer, so that loading the file gives the same parameters.
     trained: dict[str, np.ndarray] = {}
     for name, variable in map(model.variable, program.reads):
+        array = for_file(name or "a variable", variable._value)
         if getattr(variable, "trainable", True):
             wires.append(b.fresh(variable.dtype, name or ""))
-            trained[wires[-1].name] = variable.numpy()
+            trained[wires[-1].name] = array
         else:
-            wires.append(b.constant(variable.numpy()))
-    wires += [b.constant(value.handler.to_numpy(value)) for value in program.constants]
+            wires.append(b.constant(array))
+    wires += [b.constant(for_file("a constant", value)) for value in program.constants]
     writer = Writer(b)
     results = writer.write(graph, [b.cast(wire, carrier(wire.dtype)) for wire in wires])
     if writer.missing:
