@@ -1,5 +1,7 @@
 """What Plait exports passes ONNX's checker, and gives the same results in ONNX Runtime."""
 
+import math
+
 import numpy as np
 import op_table
 import pytest
@@ -90,6 +92,13 @@ def test_a_network_and_its_gradient_at_several_sizes(exported):
     for batch, time in [(1, 1), (3, 5)]:
         inputs = pt.random.normal((batch, 7, 7, 2)), pt.random.integers(0, 9, (batch, time))
         assert_close(session(*inputs), step(*inputs), 1e-5)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-5), ("float64", 1e-13)])
+def test_erfc_is_accurate_in_its_tail(exported, dtype, tolerance):
+    x = np.array([*np.linspace(-9, 9, 181), -np.inf, np.inf, np.nan], dtype)
+    (result,) = exported(lambda x: pt.execute("erfc", [x], {}), x)(x)
+    np.testing.assert_allclose(result, list(map(math.erfc, x)), tolerance)
 
 
 def test_a_check_that_fails_is_an_error_there_too(exported):

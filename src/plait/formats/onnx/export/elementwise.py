@@ -7,6 +7,7 @@ from plait.base import dtypes
 from plait.base.dtypes import DType
 from plait.base.errors import Unimplemented
 from plait.formats.onnx.export.builder import Builder, Wire, carrier
+from plait.primitives.approximations.coefficients import ERFC
 
 Rule = Callable[..., Wire]
 
@@ -89,6 +90,19 @@ def _expm1(b: Builder, x: Wire) -> Wire:
     return b.where(b("Less", b("Abs", x), 1), corrected, plain)
 
 
+def _erfc(b: Builder, x: Wire) -> Wire:
+    """By the polynomial of Plait's own, since `1 - Erf` has no correct digit in the tail."""
+    a = b("Abs", x)
+    argument = b("Sub", 1, b("Div", 6, b("Add", a, 3)))
+    *lower, top = ERFC[8 * x.dtype.itemsize]
+    excess = b.number(top, x.dtype)
+    for coefficient in reversed(lower):
+        excess = b("Add", b("Mul", excess, argument), coefficient)
+    ratio = b("Div", b("Add", excess, 1), b("Add", b("Mul", a, 2), 1))
+    tail = b("Mul", b("Exp", b("Neg", b("Mul", a, a))), ratio)
+    return b.where(b("Less", x, 0), b("Sub", 2, tail), tail)
+
+
 def _logaddexp(b: Builder, x: Wire, y: Wire) -> Wire:
     gap = b.where(b("Equal", x, y), 0, b("Abs", b("Sub", x, y)))
     return b("Add", b("Max", x, y), _log1p(b, b("Exp", b("Neg", gap))))
@@ -154,6 +168,7 @@ RULES: dict[str, Rule] = {
     "floor_divide": lambda b, x, y: _divide_down(b, x, y, False),
     "remainder": lambda b, x, y: _divide_down(b, x, y, True),
     "pow": _power,
+    "erfc": _erfc,
     "expm1": _expm1,
     "log1p": _log1p,
     "log2": lambda b, x: b("Div", b("Log", x), math.log(2)),
