@@ -136,7 +136,9 @@ def test_boxes_never_overlap_and_edges_keep_their_ends():
         (["run", "m.plait", "x.npy", "-o", "y.txt"], 1, ".safetensors"),
         (["run", "m.plait", "x.npy", "--device", "CPU:9"], 1, "no device"),
         (["bench", "m.plait", "--size", f"batch={10**17}"], 1, "too large"),
-        (["convert", "m.plait", "m.pb"], 1, "writes no"),
+        (["bench", "m.plait", "x.npy", "--size", "batch=7"], 1, "batch as 7, but in a file it is 2"),
+        (["run", "m.plait", "dates.npy"], 1, "dates.npy is not"),
+        (["convert", "m.plait", "m.tflite"], 1, "ends in .plait or .onnx"),
         (["convert", "m.plait"], 2, "Missing argument"),
         (["cache", "burn"], 2, "burn"),
         (["\x1b[2J"], 2, "No such command"),
@@ -144,6 +146,7 @@ def test_boxes_never_overlap_and_edges_keep_their_ends():
 )
 def test_an_error_is_one_line(capsys, arguments, status, reason):
     np.save("pickled.npy", np.array([print], object))
+    np.save("dates.npy", np.zeros(1, "M8[s]"))
     assert main(arguments) == status
     out, err = capsys.readouterr()
     assert out == "" and reason in err and err.startswith("plait: ") and err[:-1].isprintable()

@@ -97,3 +97,12 @@ def test_racing_writers_all_succeed_and_one_wins(tmp_path):
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(write, range(4)))
     assert [len(set(path.read_bytes())) for path in tmp_path.rglob("*") if path.is_file()] == [1] * 5
+
+
+def test_a_system_error_names_the_target(tmp_path, monkeypatch):
+    def full(descriptor):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr("os.fsync", full)
+    with pytest.raises(OSError, match=r"No space left on device: .*model\.plait"):
+        storage.write(tmp_path / "model.plait", [b"new"])

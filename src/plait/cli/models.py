@@ -32,7 +32,7 @@ def inspect(
         model = tensors.with_sizes(pt.load(source), sizes or [])
         update("Tracing")
         facts = summary.of(model, source)
-        if svg:
+        if svg is not None:
             update("Drawing")
             storage.write(svg, [drawing.draw(model).encode()])
     (output.show_json if json else summary.show)(facts)
@@ -51,6 +51,8 @@ def run(
     """Call a model once, and print or write its outputs."""
     from plait.cli import tensors
 
+    if target is not None:
+        _require_suffix(target, ".safetensors", ".npy")
     with output.progress(f"Loading {source}") as update, pt.device(device):
         model = pt.load(source)
         inputs = tensors.read(model, files or [])
@@ -76,6 +78,7 @@ def convert(
     """Write a model in another format."""
     from plait.cli import summary, tensors
 
+    _require_suffix(target, ".plait", ".onnx")
     with output.progress(f"Loading {source}") as update:
         model = tensors.with_sizes(pt.load(source), sizes or [])
         update(f"Writing {target}")
@@ -125,3 +128,8 @@ def bench(
     output.show_table("Inputs", [(name, f"{x.dtype}{list(x.shape)}") for name, x in inputs.items()])
     rows = [(name.replace("_", " "), f"{1000 * figure:9.3f} ms") for name, figure in figures.items()]
     output.show_table(f"{os.path.basename(source)}: {len(times):,} calls on {device}", rows)
+
+
+def _require_suffix(path: str, *suffixes: str) -> None:
+    if not path.lower().endswith(suffixes):
+        raise pt.errors.InvalidArgument(f"cannot write {path!r}; give a name that ends in {' or '.join(suffixes)}")

@@ -30,18 +30,17 @@ def read(model: Model, files: Sequence[str]) -> dict[str, Tensor]:
             raise InvalidArgument(f"the input {name!r} is given twice")
         with storage.reading(path) as file:
             try:
-                array = np.lib.format.read_array(file, allow_pickle=False)
+                inputs[name] = asarray(np.lib.format.read_array(file, allow_pickle=False))
             except (ValueError, TypeError, OverflowError, SyntaxError, TokenError) as error:
                 raise InvalidArgument(f"{path} is not a .npy file of numbers or text: {error}") from None
-        inputs[name] = asarray(array)
     return inputs
 
 
 def write(path: str, results: Mapping[str, Tensor]) -> None:
-    if path.endswith(".safetensors"):
+    if path.lower().endswith(".safetensors"):
         return checkpoint.save(path, dict(results))
     first = next(iter(results.values())) if len(results) == 1 else None
-    if not path.endswith(".npy") or first is None or first.dtype in (dtypes.bfloat16, dtypes.string):
+    if first is None or first.dtype in (dtypes.bfloat16, dtypes.string):
         raise InvalidArgument("give --output a .safetensors file; a .npy file holds one tensor, of a NumPy number type")
     np.save(buffer := io.BytesIO(), first.numpy())
     storage.write(path, [buffer.getbuffer()])
@@ -53,8 +52,12 @@ def completed(model: Model, given: Mapping[str, Tensor], sizes: Sequence[str]) -
     if unranked := [name for name in model.inputs if name not in patterns and name not in given]:
         raise InvalidArgument(f"the shape of {unranked[0]!r} is not known; give it as NAME=FILE.npy")
     known = [name for name in given if name in patterns]
-    bound: dict[Any, dims.Dim] = dict.fromkeys(_symbols(model).values(), 1) | _parsed(model, sizes)
-    bound |= bind_symbols([patterns[name] for name in known], [given[name]._value.spec for name in known])
+    asked = _parsed(model, sizes)
+    found = bind_symbols([patterns[name] for name in known], [given[name]._value.spec for name in known])
+    for symbol, size in found.items():
+        if asked.get(symbol, size) != size:
+            raise InvalidArgument(f"--size gives {symbol.text} as {asked[symbol]}, but in a file it is {size}")
+    bound: dict[Any, dims.Dim] = {**dict.fromkeys(_symbols(model).values(), 1), **asked, **found}
     rng = np.random.default_rng(0)
 
     def made_up(spec: Any) -> Tensor:

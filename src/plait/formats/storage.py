@@ -31,7 +31,12 @@ def write(location: Location, pieces: Pieces) -> None:
     if str(location).endswith(("/", os.sep)) or (fs.exists(path) and not fs.isfile(path)):
         raise InvalidArgument(f"{location} is a folder or a device; give the name of a file")
     if isinstance(fs, LocalFileSystem):
-        _write_local(Path(os.path.realpath(path)), pieces)
+        try:
+            _write_local(Path(os.path.realpath(path)), pieces)
+        except OSError as error:
+            if error.errno is not None:  # it would name the hidden file, or none
+                error.filename = os.fspath(location)
+            raise
     else:
         _write_remote(fs, path, pieces)
 
