@@ -68,7 +68,7 @@ def plait(rank: int, meeting: str, rounds: int, tls: bool = False) -> Figures:
 
     figures = {READY: best(lambda: pt.cluster.local(workers=1, tls=tls).close(), min(rounds, 3), 1)}
     with pt.cluster.local(workers=2, tls=tls) as cluster:
-        device, group = cluster.devices[0], pt.ParallelDevice(cluster.devices)
+        device, group = cluster.cpus[0], pt.ParallelDevice(cluster.cpus)
 
         def negated(x: Any, ops: int) -> np.ndarray:
             x = x.to_device(device)

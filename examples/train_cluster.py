@@ -17,7 +17,7 @@ LOST = (pt.errors.Unavailable, pt.errors.DeadlineExceeded)
 
 def train_from_checkpoint(cluster, ids, steps, checkpoint):
     """Gives each step's number and loss. A batch depends only on its number, so a step that is redone is the same."""
-    group = pt.ParallelDevice([device for device in cluster.devices if device.type == "CPU"])
+    group = pt.ParallelDevice(cluster.cpus)
     pt.random.seed(0)
     model = group.replicate(train_lm.Transformer(int(ids.max()) + 1))
     with pt.device(group):

@@ -34,7 +34,7 @@ def cluster(trio):
 
 @pytest.fixture
 def remote(cluster):
-    return cluster.devices[0]
+    return cluster.cpus[0]
 
 
 @pytest.fixture

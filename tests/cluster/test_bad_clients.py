@@ -48,7 +48,7 @@ BAD = {
 @pytest.fixture(scope="module")
 def bystander(served, key):
     with pt.cluster.connect({"bystander": [served.address]}, key) as cluster:
-        yield pt.asarray(41, device=cluster.devices[0])
+        yield pt.asarray(41, device=cluster.cpus[0])
 
 
 def tls_socket(worker, key):

@@ -22,7 +22,7 @@ def test_every_member_gets_the_bits_that_local_members_do(trio, members):
     parts = [[(100 * random.normal(size=shape)).astype(dtype) for _ in range(members)] for shape, dtype in kinds]
     with pt.Context(cpus=members), pt.cluster.connect(trio) as cluster:
         found = []
-        for devices in (cluster.devices, pt.devices()):
+        for devices in (cluster.cpus, pt.devices()):
             group = pt.ParallelDevice(devices[:members])
             results = pt.function(everything)([group.pack(each) for each in parts])
             found.append([part.numpy() for leaf in pt.tree.leaves(results) for part in group.unpack(leaf)])
@@ -32,13 +32,13 @@ def test_every_member_gets_the_bits_that_local_members_do(trio, members):
 
 
 def test_a_step_is_one_frame_to_each_worker_and_no_tensor_passes_the_client(cluster, monkeypatch):
-    group = pt.ParallelDevice(cluster.devices)
+    group = pt.ParallelDevice(cluster.cpus)
     v = group.replicate(pt.Variable(np.ones(1 << 18, np.float32)))
     step = pt.function(lambda: v.assign(pt.all_reduce(pt.all_reduce(v, "sum") + 1, "mean")))
     step(), step()
     frames, post = [], Channel.post
     monkeypatch.setattr(Channel, "post", lambda self, batch: (frames.append(batch), post(self, batch)))
-    channels = [device.stream.link.channel for device in cluster.devices]
+    channels = [device.stream.link.channel for device in cluster.cpus]
     before = sum(each.sent_bytes + each.received_bytes for each in channels)
     step()
     kinds = [{type(message).__name__ for message in batch} - {"Free"} for batch in frames]
@@ -49,7 +49,7 @@ def test_a_step_is_one_frame_to_each_worker_and_no_tensor_passes_the_client(clus
 
 @pytest.mark.parametrize("members", [2, 3])
 def test_one_members_failure_is_the_error_and_changes_no_variable(cluster, members):
-    group = pt.ParallelDevice(cluster.devices[:members])
+    group = pt.ParallelDevice(cluster.cpus[:members])
     v = group.replicate(pt.Variable(0.0))
 
     @pt.function
@@ -59,7 +59,7 @@ def test_one_members_failure_is_the_error_and_changes_no_variable(cluster, membe
         pt.check(x != 2, "two")
 
     for bad, name in [(1.0, "one"), (2.0, "two"), (1.0, "one")]:
-        with pytest.raises(pt.errors.InvalidArgument, match=f"on {cluster.devices[1]}: {name}"):
+        with pytest.raises(pt.errors.InvalidArgument, match=f"on {cluster.cpus[1]}: {name}"):
             step(group.pack([5.0, bad, 5.0][:members]))
         step(group.pack([10.0] * members))
     pt.context().wait()
@@ -68,7 +68,7 @@ def test_one_members_failure_is_the_error_and_changes_no_variable(cluster, membe
 
 @pytest.mark.parametrize("members", [2, 3])
 def test_members_in_different_collectives_are_refused(cluster, members):
-    group = pt.ParallelDevice(cluster.devices[:members])
+    group = pt.ParallelDevice(cluster.cpus[:members])
 
     def total(shape):
         return lambda x: pt.sum(pt.all_reduce(pt.broadcast_to(x, shape), "sum"))
@@ -81,13 +81,13 @@ def test_members_in_different_collectives_are_refused(cluster, members):
 
 def test_a_collective_in_a_loop_and_a_repeated_member(cluster):
     doubling = pt.function(lambda x: pt.while_loop(lambda x: x < 50, lambda x: pt.all_reduce(x, "sum"), x))
-    for members in (cluster.devices[:2], cluster.devices[:1] * 2):
+    for members in (cluster.cpus[:2], cluster.cpus[:1] * 2):
         group = pt.ParallelDevice(members)
         assert [part.item() for part in group.unpack(doubling(group.pack([1, 2])))] == [96, 96]
 
 
 def test_threads_collectives_do_not_cross(cluster):
-    groups = pt.ParallelDevice(cluster.devices), pt.ParallelDevice(cluster.devices[::-1])
+    groups = pt.ParallelDevice(cluster.cpus), pt.ParallelDevice(cluster.cpus[::-1])
 
     def work(n, group):
         return {group.unpack(pt.all_reduce(group.pack([n] * 3), "sum"))[1].item() for _ in range(10)}
@@ -97,7 +97,7 @@ def test_threads_collectives_do_not_cross(cluster):
 
 
 def test_cancelling_releases_every_member(cluster):
-    group = pt.ParallelDevice(cluster.devices[:2])
+    group = pt.ParallelDevice(cluster.cpus[:2])
     step = pt.function(lambda x: pt.all_reduce(spin(x), "sum"))
     step(group.pack([-1.0, -1.0]))
     with pytest.raises(pt.errors.Cancelled), pt.Cancellation() as c, after(0.1, c.cancel):

@@ -54,7 +54,7 @@ def test_a_barrier_frees_all_at_the_last_arrival_and_is_reusable(cluster, other)
 
 
 def test_a_reported_error_ends_every_clients_waits(cluster, other):
-    x = pt.ones(1, device=other.devices[1])
+    x = pt.ones(1, device=other.cpus[1])
     spin(-x).numpy()
     waits = [
         in_thread(other.store.get, "never", PATIENCE),

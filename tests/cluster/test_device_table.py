@@ -17,5 +17,5 @@ def test_remote_devices_give_the_local_results(trio, transform):
     with pt.Context(), pt.cluster.connect(trio) as cluster:
         wanted = expected(transform)
         for name, kind in KINDS.items():
-            for found, truth in zip(results(kind(cluster.devices), transform), wanted, strict=True):
+            for found, truth in zip(results(kind(cluster.cpus), transform), wanted, strict=True):
                 np.testing.assert_allclose(found, truth, rtol=1e-4, atol=1e-5, strict=True, err_msg=name)

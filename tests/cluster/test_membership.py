@@ -42,7 +42,7 @@ def test_a_bad_spec_names_its_entry(spec, named):
 def test_update_adds_removes_and_replaces_tasks(trio):
     first, second, third = trio["worker"].values()
     with pt.cluster.connect({"w": [first, second]}) as cluster:
-        kept, replaced = (pt.asarray(n, device=device) for n, device in enumerate(cluster.devices))
+        kept, replaced = (pt.asarray(n, device=device) for n, device in enumerate(cluster.cpus))
         cluster.update({"w": [first, third], "ps": {4: second}})
         assert list(cluster.states()) == [
             "/job:w/replica:0/task:0",
@@ -67,10 +67,10 @@ def test_an_unreachable_task_fails_by_the_timeout_and_changes_nothing(trio, key,
     with pytest.raises(errors.Unavailable, match=closed_port):
         pt.cluster.connect({"w": [first, closed_port]}, key, timeout=0.2)
     with pt.cluster.connect({"w": [first]}, key) as cluster, socket.create_server(("127.0.0.1", 0)) as mute:
-        x = pt.asarray(1, device=cluster.devices[0])
+        x = pt.asarray(1, device=cluster.cpus[0])
         with pytest.raises(errors.Unavailable, match="task:1"):
             cluster.update({"w": [second, f"127.0.0.1:{mute.getsockname()[1]}"]}, timeout=0.3)
-        assert (x.item(), len(cluster.devices)) == (1, 1)
+        assert (x.item(), len(cluster.cpus)) == (1, 1)
 
 
 def test_a_wrong_key_or_version_is_named(served, key, tmp_path, monkeypatch):
@@ -88,8 +88,8 @@ def test_a_wrong_key_or_version_is_named(served, key, tmp_path, monkeypatch):
 
 def test_a_killed_worker_fails_its_ops_and_collectives_and_comes_back():
     with pt.cluster.local(workers=2) as cluster:
-        first, second = cluster.devices
-        group, pids = pt.ParallelDevice(cluster.devices), cluster.pids
+        first, second = cluster.cpus
+        group, pids = pt.ParallelDevice(cluster.cpus), cluster.pids
         folder = Path(cluster.spec["worker"][0].removeprefix("unix:")).parent
         assert [path.stat().st_mode & 0o777 for path in (folder, *folder.iterdir())] == [0o700, 0o600, 0o600]
         step, scale = pt.function(lambda x: pt.all_reduce(spin(x), "sum")), pt.function(lambda x: x * 3)
@@ -127,9 +127,9 @@ def test_a_stopped_worker_is_given_up_but_a_busy_one_is_not(trio, key, tmp_path)
     address, sound = f"unix:{tmp_path}/w", trio["worker"][0]
     with Worker(address) as worker:
         with pt.cluster.connect({"w": [worker.address]}) as cluster:  # loading LLVM can silence a busy machine
-            spin(-pt.ones(1, device=cluster.devices[0])).numpy()
+            spin(-pt.ones(1, device=cluster.cpus[0])).numpy()
         with pt.cluster.connect({"w": [sound, address]}, silence_timeout=1.5) as cluster:
-            first, second = cluster.devices
+            first, second = cluster.cpus
             x = pt.ones(1, device=second)
             endless = spin(x)
             moved = endless.to_device(first)
@@ -164,7 +164,7 @@ def test_a_cluster_closes_with_its_context_and_leaves_no_file_or_thread(trio):
     files, threads = set(os.listdir("/proc/self/fd")), set(threading.enumerate())
     with pt.Context():
         cluster = pt.cluster.connect(trio)
-        x = pt.asarray(np.ones(1 << 16), device=cluster.devices[0])
+        x = pt.asarray(np.ones(1 << 16), device=cluster.cpus[0])
         assert x.numpy().min() == 1
     eventually(lambda: set(os.listdir("/proc/self/fd")) <= files and set(threading.enumerate()) <= threads)
     with pytest.raises(errors.FailedPrecondition, match="closed"):

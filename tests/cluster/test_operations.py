@@ -85,7 +85,7 @@ def test_metrics_count_ops_errors_bytes_and_time(plait, served, key):
     bearer = f"Bearer {plait('token', '--key', key)[1].strip()}"
     before = samples(parser.text_string_to_metric_families(scrape(served, Authorization=bearer)[2]))
     with pt.cluster.connect({"w": [served.address]}, key) as cluster:
-        x = pt.ones(1 << 20, device=cluster.devices[0])
+        x = pt.ones(1 << 20, device=cluster.cpus[0])
         with pytest.raises(IndexError):
             pt.take(x, pt.asarray([1 << 20])).numpy()
         _, kind, text = scrape(served, Authorization=bearer, Accept="application/openmetrics-text; version=1.0.0")
@@ -120,7 +120,7 @@ def test_public_metrics_and_a_clean_stop_in_the_middle_of_a_loop(tmp_path):
     with Worker(f"unix:{tmp_path}/w", None, "--metrics-port", 0, env=public) as worker:
         with pt.cluster.connect({"w": [worker.address]}) as cluster:
             assert "plait_clients 1.0" in scrape(worker)[2]
-            x = pt.ones(1, device=cluster.devices[0])
+            x = pt.ones(1, device=cluster.cpus[0])
             spin(-x).numpy()
             with pytest.raises(pt.errors.Unavailable), after(0.1, worker.process.send_signal, signal.SIGTERM):
                 spin(x).numpy()

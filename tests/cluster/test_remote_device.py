@@ -23,7 +23,8 @@ def checked(x):
 
 def test_devices_join_the_context_and_results_stay_there(cluster, remote):
     names = [f"/job:worker/replica:0/task:{task}/device:CPU:0" for task in range(3)]
-    assert [str(device) for device in pt.devices() if device.name.job == "worker"] == names
+    assert list(map(str, cluster.cpus)) == names
+    assert [device for device in pt.devices() if device.name.job == "worker"] == cluster.devices
     with pt.device("/job:worker/task:0"):
         product = pt.asarray(M) @ pt.asarray(M)
     assert (product.device, (product + pt.asarray(M)).device) == (remote, remote)
@@ -48,12 +49,12 @@ def test_every_dtype_and_size_travels_with_its_bits(trio, served, key, over_tls)
     sizes = [4096, 4097, ring.LEAST_BYTES - 1, ring.LEAST_BYTES, ring.SLOT_BYTES, ring.SLOT_BYTES + 1, 2 * whole + 3]
     arrays += [random.integers(0, 256, size, np.uint8) for size in sizes]
     with pt.cluster.connect({"w": [served.address] * 2} if over_tls else trio, key) as cluster:
-        sent = [pt.asarray(array).to_device(cluster.devices[0]).to_device(cluster.devices[1]) for array in arrays]
+        sent = [pt.asarray(array).to_device(cluster.cpus[0]).to_device(cluster.cpus[1]) for array in arrays]
         for tensor, array in zip(sent, arrays, strict=True):
             back = tensor.numpy()
             assert (back.shape, back.dtype) == (array.shape, array.dtype)
             assert back.tolist() == array.tolist() if array.dtype == object else back.tobytes() == array.tobytes()
-        np.testing.assert_array_equal(pt.asarray(M).T.to_device(cluster.devices[0]).T[::-1], M[::-1])
+        np.testing.assert_array_equal(pt.asarray(M).T.to_device(cluster.cpus[0]).T[::-1], M[::-1])
 
 
 @pytest.mark.parametrize("size", [4, 1 << 20])
@@ -65,7 +66,7 @@ def test_a_later_change_to_the_source_does_not_reach_the_worker(remote, size):
 
 
 def test_inputs_move_from_worker_to_worker_once(cluster):
-    first, second, _ = cluster.devices
+    first, second, _ = cluster.cpus
     size = 1 << 18
     theirs = pt.full(size, 2.0, device=second) + 1
     before, heard = first.usage().received_bytes, second.stream.link.channel.received_bytes
@@ -80,7 +81,7 @@ def test_inputs_move_from_worker_to_worker_once(cluster):
 
 
 def test_a_moved_copy_is_not_reused_after_its_source_is_overwritten(cluster):
-    first, second, _ = cluster.devices
+    first, second, _ = cluster.cpus
     v = pt.Variable(M, device=first)
     double = pt.function(lambda: v.assign(v * 2))
     copies = []
@@ -92,7 +93,7 @@ def test_a_moved_copy_is_not_reused_after_its_source_is_overwritten(cluster):
 
 
 def test_a_cancelled_move_is_tried_again(cluster):
-    first, second, _ = cluster.devices
+    first, second, _ = cluster.cpus
     x = pt.ones(1, device=first)
     with pt.Cancellation() as holding_up:
         spin(x)
@@ -113,7 +114,7 @@ def test_a_function_is_sent_once_and_serves_every_batch_size(remote):
 
 
 def test_a_function_spans_workers_and_a_failure_in_one_part_changes_nothing(cluster):
-    first, second, _ = cluster.devices
+    first, second, _ = cluster.cpus
     count = pt.Variable(0, device=second)
 
     @pt.function
@@ -132,8 +133,8 @@ def test_a_function_spans_workers_and_a_failure_in_one_part_changes_nothing(clus
 
 
 def test_packed_variables_alias_those_of_three_tasks(cluster):
-    parts = [pt.Variable(float(n), device=device) for n, device in enumerate(cluster.devices, 1)]
-    group = pt.ParallelDevice(cluster.devices)
+    parts = [pt.Variable(float(n), device=device) for n, device in enumerate(cluster.cpus, 1)]
+    group = pt.ParallelDevice(cluster.cpus)
     packed = group.pack(parts)
     total = pt.function(lambda: sum(group.unpack(packed)))
     assert total().item() == 6
@@ -189,7 +190,7 @@ def test_memory_that_runs_out_on_the_worker_is_an_error_there(remote):
 
 
 def test_dropping_a_tensor_or_leaving_frees_it(remote, other):
-    size, watcher = 1 << 20, other.devices[0]
+    size, watcher = 1 << 20, other.cpus[0]
     gc.collect()
     before = watcher.usage().live_bytes
     dropped, kept = pt.ones(size, device=remote), pt.ones(size, device=remote)
@@ -204,8 +205,9 @@ def test_dropping_a_tensor_or_leaving_frees_it(remote, other):
 def test_closing_stops_what_is_in_flight(cluster, remote, other, monkeypatch):
     monkeypatch.setattr("plait.cluster.cluster._CLOSING_SECONDS", 0.1)
     spin(pt.ones(1, device=remote)) + 1
+    per_client = len(cluster.devices) // 3
     cluster.close()
-    eventually(lambda: other.devices[0].usage().clients == 2)  # that of the fixture `trio` is the other
+    eventually(lambda: other.cpus[0].usage().clients == 2 * per_client)  # that of the fixture `trio` is the other
 
 
 def test_a_fast_producer_waits_and_cancelling_frees_it(remote):
@@ -281,28 +283,28 @@ def test_python_never_travels(remote):
 
 def test_clients_share_named_variables_and_nothing_else(trio, other):
     with pt.cluster.connect(trio) as maker:
-        mine = pt.Variable(M, device=maker.devices[0], shared_name="w")
-        private = pt.asarray(M, device=maker.devices[0])
+        mine = pt.Variable(M, device=maker.cpus[0], shared_name="w")
+        private = pt.asarray(M, device=maker.cpus[0])
         with pytest.raises(pt.errors.AlreadyExists):
-            pt.Variable(M, device=other.devices[0], shared_name="w")
+            pt.Variable(M, device=other.cpus[0], shared_name="w")
         mine[0] = 0
         private.numpy()
-        handle = other.devices[0].stream.new_handle()
+        handle = other.cpus[0].stream.new_handle()
         handle.id = private._value.payload.id + 1000
         with pytest.raises(pt.errors.InvalidArgument, match="this client has no"):
-            other.devices[0].stream.fetch(handle)
-    theirs = pt.Variable.lookup("w", other.devices[0])
+            other.cpus[0].stream.fetch(handle)
+    theirs = pt.Variable.lookup("w", other.cpus[0])
     assert theirs.tolist() == [[0, 0], [3, 4]]
     with pytest.raises(pt.errors.NotFound):
-        pt.Variable.lookup("w", other.devices[1])
-    other.devices[0].unshare("w")
+        pt.Variable.lookup("w", other.cpus[1])
+    other.cpus[0].unshare("w")
     with pytest.raises(pt.errors.FailedPrecondition, match="deleted"):
         theirs.numpy()
 
 
 def test_updates_of_a_shared_variable_are_atomic_across_clients(remote, other):
     mine = pt.Variable(0, device=remote, shared_name="count")
-    theirs = pt.Variable.lookup("count", other.devices[0])
+    theirs = pt.Variable.lookup("count", other.cpus[0])
     compiled = pt.function(lambda: theirs.assign_add(1))
 
     def queued():

@@ -95,7 +95,7 @@ def test_the_manifest_is_valid_and_its_account_finds_the_ready_pods(tmp_path, mo
 
         with find(workers=2, timeout=60) as cluster:
             assert cluster.pids == [two.process.pid, ten.process.pid]
-            kept = pt.asarray(1, device=cluster.devices[0])
+            kept = pt.asarray(1, device=cluster.cpus[0])
             ten.process.kill()
             moved = stack.enter_context(Worker("127.0.0.11:7000", "cluster.pem"))
             set_status("plait-worker-10", "127.0.0.11")
@@ -105,11 +105,11 @@ def test_the_manifest_is_valid_and_its_account_finds_the_ready_pods(tmp_path, mo
                     cluster.recover()
             rotate()
             assert cluster.recover().pids == [two.process.pid, moved.process.pid]
-            assert (kept.to_device(cluster.devices[1]) + 1).item() == 2
+            assert (kept.to_device(cluster.cpus[1]) + 1).item() == 2
 
         monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "::1")
         with find() as cluster:
-            assert len(cluster.devices) == 2
+            assert len(cluster.cpus) == 2
         for options in ({"selector": "app=other"}, {"workers": 3}):
             with pytest.raises(errors.NotFound, match="ready pods"):
                 find(timeout=0.3, **options)

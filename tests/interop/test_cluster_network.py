@@ -48,8 +48,8 @@ def test_kill_stop_restart_and_partition(tmp_path):
         cluster = stack.enter_context(
             pt.cluster.connect({"w": addresses}, key, timeout=PATIENCE, silence_timeout=SILENCE)
         )
-        first, second, third = cluster.devices
-        everyone, others = pt.ParallelDevice(cluster.devices), pt.ParallelDevice([first, second])
+        first, second, third = cluster.cpus
+        everyone, others = pt.ParallelDevice(cluster.cpus), pt.ParallelDevice([first, second])
         kept = pt.asarray(np.arange(1 << 20), device=first)
         endless = pt.function(lambda x: pt.all_reduce(spin(x), "sum"))
 

@@ -29,8 +29,8 @@ def test_ray_places_and_restarts_workers(tmp_path, monkeypatch):
     ray.init(address="local", num_cpus=2, num_gpus=0, include_dashboard=False, **options)
     try:
         with pt.cluster.on_ray(workers=2) as cluster:
-            group, pids = pt.ParallelDevice(cluster.devices), cluster.pids
-            kept = pt.asarray(2.0, device=cluster.devices[0])
+            group, pids = pt.ParallelDevice(cluster.cpus), cluster.pids
+            kept = pt.asarray(2.0, device=cluster.cpus[0])
             assert group.unpack(pt.all_reduce(group.pack([kept, 4.0]), "sum"))[1].item() == 6
             eventually(lambda: not ray.available_resources().get("CPU"))
 

@@ -72,6 +72,11 @@ class Cluster:
         return list(self._devices.values())
 
     @property
+    def cpus(self) -> list[RemoteDevice]:
+        """One device for each task, whether or not it has GPUs too."""
+        return [device for device in self.devices if (device.type, device.index) == ("CPU", 0)]
+
+    @property
     def pids(self) -> list[int]:
         """Each task's process, on its own machine."""
         return [task.welcome.pid for task in self._tasks.values()]
