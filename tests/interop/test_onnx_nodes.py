@@ -10,6 +10,7 @@ import pytest
 import plait as pt
 
 onnx = pytest.importorskip("onnx")
+ReferenceEvaluator = pytest.importorskip("onnx.reference").ReferenceEvaluator
 
 COMPILED = 120  # cases
 
@@ -32,46 +33,58 @@ def array(x):
     return onnx.numpy_helper.to_array(x) if isinstance(x, onnx.TensorProto) else np.asarray(x)
 
 
-def tolerances(case, expected):
-    """The case's own, unless its expected values carry more rounding error than that, or cannot be reached."""
-    if re.fullmatch("test_logsoftmax_small_log_probability.*_expanded.*", case.name):
-        return case.rtol, np.finfo(expected.dtype).eps  # the graph itself takes log(1 + tiny), which rounds to 0
-    if case.name.startswith("test_dft_inverse"):
-        return case.rtol, 2e-6  # it expects 1.9e-6 where the true coefficient is 0
-    if case.name.startswith("test_attention_4d_causal_fp16"):
-        return 2e-3, case.atol  # it rounds to float16 after each step within softmax, and Plait rounds once
-    return 2**-6 if expected.dtype.name == "bfloat16" else case.rtol, case.atol  # as ONNX's runner does
-
-
-def compare(case, results, expected):
-    for result, wanted in zip(results.values(), map(array, expected), strict=True):
-        result = result.numpy()
+def compare(results, expected, rtol, atol):
+    for result, wanted in zip(results, map(array, expected), strict=True):
         if wanted.dtype.kind in "OU":
             assert result.tolist() == pt.asarray(wanted).tolist()
             continue
         assert (result.dtype, result.shape) == (wanted.dtype, wanted.shape)
-        if case.name.startswith("test_bernoulli"):  # it expects NumPy's own random numbers
-            assert np.isin(result, (0, 1)).all()
-        elif wanted.dtype.kind in "biu":
+        if wanted.dtype.kind in "biu":
             np.testing.assert_array_equal(result, wanted)
         else:
             wide = np.result_type(float, wanted.dtype) if wanted.dtype.kind == "c" else float
-            np.testing.assert_allclose(result.astype(wide), wanted.astype(wide), *tolerances(case, wanted))
+            relative = 2**-6 if wanted.dtype.name == "bfloat16" else rtol  # as ONNX's runner does
+            np.testing.assert_allclose(result.astype(wide), wanted.astype(wide), relative, atol)
+
+
+def explain(case, given, results, expected):
+    """Raises unless the case is one whose expected values are at fault, and the results are right by another rule."""
+    if re.fullmatch("test_logsoftmax_small_log_probability.*_expanded.*", case.name):
+        # The graph takes log(1 + tiny), which rounds to 0, so ONNX's reference evaluator fails it too.
+        feed = {value.name: x for value, x in zip(case.model.graph.input, given, strict=True)}
+        compare(results, ReferenceEvaluator(case.model).run(None, feed), case.rtol, case.atol)
+    elif case.name.startswith("test_dft_inverse"):  # it expects 1.9e-7 where the true coefficient is 0
+        compare(results, expected, case.rtol, 2e-7)
+    elif case.name.startswith("test_attention_4d_causal_fp16"):  # it rounds at each step of softmax, and Plait once
+        compare(results, expected, 2e-3, case.atol)
+    elif case.name.startswith("test_bernoulli"):  # it expects NumPy's own random numbers
+        compare(results, expected, 0, 1)
+        assert np.isin(results, (0, 1)).all()
+    else:
+        compare(results, expected, case.rtol, case.atol)
 
 
 def count_right(cases, path, run):
-    right, wrong = 0, {}
+    """How many pass at their own tolerance."""
+    right, explained, wrong = 0, 0, {}
     for case in cases:
         try:
+            passes = True
             for given, expected in case.data_sets:
-                compare(case, run(case.model, list(map(array, given)), path), expected)
-            right += 1
+                inputs = list(map(array, given))
+                results = [x.numpy() for x in run(case.model, inputs, path).values()]
+                try:
+                    compare(results, expected, case.rtol, case.atol)
+                except AssertionError:
+                    passes = False
+                    explain(case, inputs, results, expected)
+            right, explained = right + passes, explained + (not passes)
         except pt.errors.Unimplemented:
             pass
         except (AssertionError, pt.errors.Error) as error:
             wrong[case.name] = str(error)[:300]
     assert wrong == {}
-    print(f"{right} of {len(cases)} are right")
+    print(f"{right} of {len(cases)} pass, and {explained} more are explained")
     return right
 
 
