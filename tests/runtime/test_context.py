@@ -194,6 +194,28 @@ def test_clearing_the_caches():
     assert printed == "[0, 0, {}] True\n" * 2
 
 
+def test_a_loaded_model_keeps_no_closed_context_or_cleared_code(tmp_path):
+    printed = python(f"""
+        import gc, weakref, plait as pt
+        pt.save(path := {str(tmp_path / "m.plait")!r}, lambda x: x * 3, pt.Spec(("n",), pt.int64))
+        model, x, contexts = pt.load(path), pt.arange(3), []
+        model(x)
+        for threads in (None, 2):
+            with pt.Context(threads=threads) as ctx:
+                model(x)
+            contexts.append(weakref.ref(ctx))
+        del ctx
+        pt.context().clear_caches()
+        print([each() for each in contexts], pt.context().cache_stats()["kernels"], model(x)["output0"].tolist())
+        graph, before = model.graph, len(model.graph.derived)
+        for threads in (None, 2):
+            with pt.Context(threads=threads):
+                model(x)
+        print(len(graph.derived) - before)
+    """)
+    assert printed == "[None, None] 0 [0, 3, 6]\n0\n"
+
+
 def test_a_function_forgets_a_closed_context_and_does_not_warn():
     def local(x):
         return x

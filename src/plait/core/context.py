@@ -14,6 +14,7 @@ from plait.base.dtypes import DType
 from plait.base.errors import AlreadyExists, FailedPrecondition, InvalidArgument, NotFound, user_line
 from plait.base.names import DeviceName
 from plait.core import scope
+from plait.core.derived import forget_derived
 from plait.core.functions import Functions
 from plait.core.placement import require_policy, warn_once
 from plait.core.resources import Resources
@@ -126,7 +127,9 @@ class Context:
             raise FailedPrecondition("the default context lasts as long as the process; make one with pt.Context()")
         with self._lock:
             closing, self._closing = self._closing, ExitStack()
+            devices = {id(device): device for device in self._in_use()}
         with ExitStack() as steps:  # from the last to the first, even if some raise; none acts twice
+            steps.callback(forget_derived, lambda part: id(part) in devices)  # a model's graph outlives them
             steps.callback(self.threads.close)
             steps.push(closing)
             steps.callback(setattr, self, "is_closed", True)

@@ -12,6 +12,7 @@ from plait.base.cache import cached_property
 from plait.base.dims import Bindings, Dim, Poly, Symbol
 from plait.base.errors import Error, InvalidArgument
 from plait.core import dispatch, scope
+from plait.core.derived import Derived
 from plait.core.spec import Spec
 from plait.core.value import Value
 
@@ -88,7 +89,7 @@ class Graph:
     @cached_property
     def derived(self) -> dict[Hashable, Any]:
         """What handlers have made from this graph, such as machine code. It lives as long as the graph does."""
-        return {}
+        return Derived()
 
     @cached_property
     def is_static(self) -> bool:

@@ -1,6 +1,7 @@
 """A CPU whose payloads are NumPy arrays."""
 
 import dataclasses
+import gc
 import sys
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from itertools import repeat
@@ -14,6 +15,7 @@ from plait.base.errors import Unimplemented
 from plait.base.ownership import ALONE, references
 from plait.compiler.generalize import generalize
 from plait.core.context import LOCAL, Context, default_context
+from plait.core.derived import forget_derived
 from plait.core.graph import Graph
 from plait.core.handler import Attrs, Device, Executable, Lowered, Values
 from plait.core.op import Op
@@ -102,17 +104,22 @@ class Cpu(Device):
 
     def prepare(self, graph: Graph) -> Callable[..., Any]:
         key = self, current().cores
-        if key not in graph.derived:
-            if can_compile(graph) and (not graph.is_static or _is_large(graph)):
-                from plait.devices.cpu.native import Native  # loads LLVM
+        return graph.derived.get(key) or graph.derived.setdefault(key, self._runner(graph))
 
-                general = generalize(graph)
-                native = Native(self, general, {}, takes_payloads=True)
-                native = general.derived.setdefault(native.pool, native)
-                graph.derived[key] = lambda *arrays: native.run(*arrays)
-            else:
-                graph.derived[key] = hot.compiled_when_hot(self, graph)
-        return graph.derived[key]
+    def _runner(self, graph: Graph) -> Callable[..., Any]:
+        if not can_compile(graph) or (graph.is_static and not _is_large(graph)):
+            return hot.compiled_when_hot(self, graph)
+        from plait.devices.cpu.native import Native  # loads LLVM
+
+        general = generalize(graph)
+        native = Native(self, general, {}, takes_payloads=True)
+        native = general.derived.setdefault(native.pool, native)
+        return lambda *arrays: native.run(*arrays)
+
+    def trim(self) -> None:
+        if self.index == 0:  # the CPUs share code, so the first drops that of all
+            forget_derived(lambda part: type(part.device if isinstance(part, Executable) else part) is Cpu)
+            gc.collect()
 
     def compile(self, graph: Graph, reusable: Mapping[int, int]) -> Executable:
         from plait.devices.cpu.native import Native

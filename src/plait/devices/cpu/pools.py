@@ -8,6 +8,7 @@ from plait.base.forking import hold_during_fork
 from plait.compiler.cpu.pool import Pool
 from plait.core import scope
 from plait.core.context import context
+from plait.core.derived import forget_derived
 from plait.core.handler import Device
 from plait.core.threads import Threads
 from plait.devices.cpu.threads import thread_count
@@ -41,7 +42,8 @@ def pool_for(device: Device) -> Pool:
             return _common(count)
         pools = _own.setdefault(owner.threads, {})
         if cores not in pools:
-            pools[cores] = Pool(count, partial(owner.threads.start, name="plait-pool"))
-            owner.on_close(pools[cores].stop)
+            pools[cores] = pool = Pool(count, partial(owner.threads.start, name="plait-pool"))
+            owner.on_close(partial(forget_derived, lambda part: part is pool))
+            owner.on_close(pool.stop)
             owner.on_close(pools.clear)
         return pools[cores]
