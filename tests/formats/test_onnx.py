@@ -235,3 +235,10 @@ def test_export_lists_what_it_cannot_write_and_keeps_the_old_file(tmp_path):
     with pytest.raises(pt.errors.Unimplemented, match="random numbers"):
         pt.save(path, lambda x: x + pt.random.normal(2), pt.ones(2))
     assert path.read_bytes() == b"old"
+
+
+def test_bernoulli_draws_ones_at_the_given_rates(load):
+    pt.random.seed(0)
+    model = load("g (float[n, 4] x) => (float[n, 4] y) { y = Bernoulli(x) }")
+    chances = np.tile(np.float32([0, 0.1, 0.7, 1]), (10_000, 1))
+    np.testing.assert_allclose(result(model, chances).mean(0), chances[0], rtol=0.1)
