@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,9 +16,10 @@ from plait.base import dims
 from plait.base.cache import Cache
 from plait.base.errors import Error, FailedPrecondition, InvalidArgument
 from plait.core import context, dispatch, handler, scope
-from plait.core.graph import Graph, Node, attr_key
+from plait.core.graph import Graph, Node
 from plait.core.handler import Attrs
 from plait.core.op import Op
+from plait.core.op_graphs import OpGraphs
 from plait.core.pieces import with_sizes
 from plait.core.value import Value
 from plait.parallel import packing
@@ -51,7 +52,7 @@ class ParallelDevice(Device):
         super().__init__(dataclasses.replace(context.LOCAL, type="PARALLEL", index=next(_indices)))
         self.group = self
         self.depth: int = 1 + max(member.group.depth if member.group else 0 for member in self.members)
-        self._single_ops: Cache[Hashable, Graph] = Cache(1024)
+        self._single_ops = OpGraphs(self, 1024)
         self._numbers: Cache[None, Tensor] = Cache(1)  # a worker's restart clears the caches, as its tensors are gone
 
     @located
@@ -157,12 +158,7 @@ class ParallelDevice(Device):
 
     def execute(self, op: Op, inputs: Sequence[Tensor], attrs: Attrs) -> Sequence[Tensor]:  # type: ignore[override]
         given = [x._value.spec for x in inputs]
-        key = op, *given, attr_key(tuple(attrs.items()))
-        graph = self._single_ops.get(key)
-        if graph is None:
-            specs = op.unpacked(op.infer(*given, **attrs))
-            sources, results = (tuple(Value(spec.on(self), self) for spec in side) for side in (given, specs))
-            graph = self._single_ops.put(key, Graph(sources, (Node(op, sources, attrs, results),), results, op.name))
+        graph = self._single_ops.get(op, given, attrs)
         try:
             return self.call(graph, inputs)
         except Error as error:  # a member's thread does not know the user's line
