@@ -1,10 +1,12 @@
 """External data, and files that are damaged or built to do harm."""
 
+import os
 import random
 from contextlib import suppress
 
 import numpy as np
 import pytest
+from processes import python
 
 import plait as pt
 from plait.base.errors import DataLoss, InvalidArgument, NotFound, ResourceExhausted
@@ -144,7 +146,17 @@ def test_nodes_may_come_in_any_order_and_names_may_be_any_text(tmp_path):
     assert pt.load(write(tmp_path / "net.onnx", model))(**{name: [1, -2]})["y"].tolist() == [-1, -2]
 
 
-def test_garbled_files_load_or_raise_one_of_plaits_errors(tmp_path):
+def test_garbled_files_load_or_raise_one_of_plaits_errors_under_a_memory_cap(tmp_path):
+    python(f"""
+        import pathlib, resource, sys
+        sys.path.insert(0, {os.path.dirname(__file__)!r})
+        from test_onnx_files import load_garbled_files
+        resource.setrlimit(resource.RLIMIT_DATA, (1 << 30, 1 << 30))
+        load_garbled_files(pathlib.Path({str(tmp_path)!r}))
+    """)
+
+
+def load_garbled_files(tmp_path):
     model = parsed("""g (float[n, 1, 4] x, bool flag) => (float[?, ?] y)
         <float[2, 1, 2] w = {1, 2, 3, 4}, int64[2] shape = {0, -1}, int64[1] one = {1}> {
             a = Conv<pads = [1, 0], strides = [2], auto_pad = "NOTSET">(x, w)
