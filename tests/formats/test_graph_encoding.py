@@ -58,7 +58,7 @@ def test_every_primitive_can_travel_unless_it_is_tied_to_this_process():
     assert known["scan"] is control.ops.scan and known["custom_vjp"] is custom_op.custom_vjp
     assert pt.ParallelDevice and pt.callback  # loads the modules of the ops that are tied to this process
     modules = [module for name, module in list(sys.modules.items()) if name.startswith("plait.")]
-    ours = {op.name for module in modules for op in vars(module).values() if isinstance(op, pt.Op)} & PRIMITIVES.keys()
+    ours = {op.name for module in modules for op in vars(module).values() if isinstance(op, Op)} & PRIMITIVES.keys()
     assert ours - known.keys() == {"callback", "pack", "unpack"}
 
 
