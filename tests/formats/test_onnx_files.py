@@ -124,6 +124,20 @@ def test_malformed_graphs(tmp_path, body, error, reason):
         pt.load(write(tmp_path / "net.onnx", parsed(f"g (float[3] x) => (float[3] y) {body}")))
 
 
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "c = ConstantOfShape<value = int64[1] {1}>(many) y = Reshape(x, c)",
+        "c = Expand(x, many) items = SplitToSequence(c) y = SequenceAt(items, zero)",
+        "c = Expand(x, many) items = SplitToSequence<keepdims = 0>(c) y = SequenceAt(items, zero)",
+    ],
+)
+def test_a_small_file_cannot_ask_for_a_huge_list(tmp_path, nodes):
+    text = f"g (float[1] x) => (float[?] y) <int64[1] many = {{2000000}}, int64 zero = {{0}}> {{ {nodes} }}"
+    with pytest.raises(ResourceExhausted, match="the limit is 1,000,000"):
+        pt.load(write(tmp_path / "net.onnx", parsed(text)))([1.0])
+
+
 def test_branches_nested_too_deep(tmp_path):
     model = parsed("g (bool x) => (bool y) { y = Not(x) }")
     inner = model.graph.SerializeToString()

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Protocol
 
-from plait.base.errors import Error, InvalidArgument
+from plait.base.errors import Error, InvalidArgument, ResourceExhausted
 from plait.formats.symbolic.values import Known, Value
 
 
@@ -46,6 +46,8 @@ class Node:
             return results
         except Error as error:
             raise error.at(f"the {self}") from None
+        except MemoryError as error:
+            raise ResourceExhausted(str(error) or "there is no memory for it").at(f"the {self}") from None
         except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
             raise InvalidArgument(f"its inputs and attributes do not fit: {error}").at(f"the {self}") from error
 

@@ -12,8 +12,9 @@ from plait.base import dtypes
 from plait.base.cache import cached_property
 from plait.base.dims import Poly, Undecidable
 from plait.base.dtypes import DType
-from plait.base.errors import FailedPrecondition, InvalidArgument
+from plait.base.errors import FailedPrecondition, InvalidArgument, ResourceExhausted
 from plait.core import scope
+from plait.core.graph import MAX_NODES
 
 
 class Known:
@@ -57,12 +58,19 @@ def tensor(value: Value) -> Tensor:
     return value if isinstance(value, Tensor) else value.tensor()
 
 
+def require_few(count: Any, what: str) -> None:
+    """For what becomes a Python object each. A small file can ask for billions."""
+    if isinstance(count, int) and count > MAX_NODES:
+        raise ResourceExhausted(f"it has {count:,} {what}, and the limit is {MAX_NODES:,}")
+
+
 def sizes(value: Value) -> list[Any]:
     """The elements as Python numbers or symbolic sizes. A traced tensor has none, so its model runs op by op."""
     if isinstance(value, Known):
         return list(value.array.ravel().tolist())
     if (given := tensor(value)).size == 0:
         return []
+    require_few(given.size, "numbers in a shape or a setting")
     try:
         return list(given.numpy().ravel().tolist())
     except FailedPrecondition:

@@ -12,7 +12,7 @@ from plait.base.errors import InvalidArgument, OutOfRange
 from plait.formats.onnx.body import Closure
 from plait.formats.onnx.operators import shapes
 from plait.formats.onnx.operators.registry import Number, Raw, operator
-from plait.formats.symbolic.values import Known, Value, only, sizes, tensor
+from plait.formats.symbolic.values import Known, Value, only, require_few, sizes, tensor
 
 
 def _position(items: list[Value], position: int, extra: int = 0) -> int:
@@ -66,12 +66,14 @@ def map_items(first: Raw, *others: Raw, body: Closure) -> tuple[list[Value], ...
 def split(x: Tensor, split: Raw = None, *, axis: int, keepdims: int) -> list[Tensor]:
     axis = as_axis(axis, x.ndim)
     if split is None and not keepdims:
+        require_few(x.shape[axis], "items in a sequence")
         return list(pt.unstack(x, axis=axis))
     if split is not None and split.shape:
         counts = sizes(split)
     else:
         each, total = 1 if split is None else only(sizes(split)), x.shape[axis]
-        counts = [min(each, total - start) for start in range(0, total, each)]
+        require_few(len(starts := range(0, total, each)), "items in a sequence")
+        counts = [min(each, total - start) for start in starts]
     return list(shapes.split(x, counts, axis=axis, outputs=len(counts)))
 
 
