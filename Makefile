@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-interop lint bench test-gpu
+.PHONY: demo test test-interop lint bench bench-all test-gpu
 
 demo: .venv/base.ready
 	$(BIN)/python examples/train_lm.py $(ARGS)
@@ -19,8 +19,13 @@ lint: .venv/dev.ready
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# ONLY picks one of the other benchmarks that docs/performance.md lists, as in `make bench ONLY=sweep`.
 bench: .venv/peers.ready
-	$(BIN)/python -m benchmarks $(ARGS)
+	$(BIN)/python -m benchmarks$(ONLY:%=.%) $(ARGS)
+
+bench-all: bench
+	$(BIN)/python -m benchmarks --suite library
+	for each in sweep gpt2 devices remote models keras_models startup; do $(MAKE) bench ONLY=$$each || exit; done
 
 # Needs an NVIDIA GPU, and for the benchmarks CUDA builds of PyTorch and JAX.
 test-gpu: .venv/dev.ready .venv/gpu.ready .venv/peers.ready
