@@ -35,7 +35,8 @@ class _Entry(NamedTuple):
 
 
 def no_derivative(op: Op, inputs: Sequence[Value]) -> Unimplemented:
-    error = Unimplemented("it has no derivative; give it one with pt.custom_vjp, or use pt.stop_gradient on its inputs")
+    reason = "it has no derivative; give it one with pt.custom_vjp, or use pt.stop_gradient on its inputs"
+    error = Unimplemented("it has a vjp rule but no jvp rule, which forward mode needs" if op.vjp else reason)
     return error.at(dispatch.describe_call(op.name, [value.spec for value in inputs]), scope.blamed())
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from plait.base import dims
 from plait.base.dims import Dim, Var, estimate
-from plait.compiler.cpu.nests import PARALLEL_CYCLES, Nest
+from plait.compiler.cpu.nests import PARALLEL_CYCLES, Nest, Pack
 from plait.compiler.cpu.schedule import chunks_symbol
 from plait.compiler.cpu.target import Target
 from plait.compiler.cpu.tiling import tile
@@ -65,12 +65,14 @@ def fuse(steps: list[Step], kept: set[Buffer], target: Target, threads: int) -> 
     counts: dict[dims.Symbol, Dim] = {}
     # Data that one small kernel leaves on another core costs the next more than sharing the work saved.
     least_shared = PARALLEL_CYCLES * (1 if len(groups) <= 2 else 6)
+    is_heavy = sum(step.cycles for step in steps if isinstance(step, Nest)) > 100 * PARALLEL_CYCLES
     for group, rows in groups.items():
         nests = tuple(_with_counts(step, counts) for step in group if isinstance(step, Nest))
         if not nests:
             result += group
             continue
-        result.append(kernel := tile(nests, rows, local, target, threads, least_shared))
+        is_copy = isinstance(nests[0], Pack) and is_heavy  # its result goes to every core in any case
+        result.append(kernel := tile(nests, rows, local, target, threads, PARALLEL_CYCLES if is_copy else least_shared))
         for partials in [nest.stage.out for nest in nests if nest.crosses]:
             counts[chunks_symbol(partials)] = kernel.chunks
             partials.parts = kernel.chunks

@@ -50,7 +50,8 @@ class Sizes:
         """For the operands as they are finally laid out: how the second is read, and how much of `k` at a time."""
         cache, height = self.target.l2_bytes, self.height
         is_large = self.b_bytes > cache // 2
-        is_direct = dims.stride(parts.b.position, parts.n) == 1 and self.m < 8 * height
+        is_contiguous = dims.stride(parts.b.position, parts.n) == 1
+        is_direct = is_contiguous and (self.m < 8 * height or self.b_bytes <= self.target.l1_bytes)
         is_far = is_large or (self.b_bytes > cache // 4 and self.fewest_rows != self.m)
         if is_far:  # packing it beforehand is a pass through memory that only many rows repay
             is_reused = self.batch * self.fewest_rows >= 128 * height
@@ -58,9 +59,13 @@ class Sizes:
             is_reused = self.batch * self.m >= 32 * height or (
                 may_fuse and not (is_direct and self.n % self.lanes == 0)
             )
+        # Cut along `k`, a tile's part of it is small, and was likely just made; copying it costs more than it saves.
+        is_near = cut is parts.k and self.n % self.lanes == 0 and is_contiguous
         most = cache // 8 // (self.width * parts.b.dtype.itemsize)
         if parts.b.unknowns.isdisjoint(parts.batch) and (is_invariant or (cut is parts.m and is_reused)):
             panels = Panels.PACKED
+        elif is_near and self.m >= 8 * height and self.n * parts.b.dtype.itemsize <= cache // 256:
+            panels = Panels.DIRECT
         elif is_direct and (not is_large or self.m <= 2 * height):
             panels, most = Panels.DIRECT, _ROWS_IN_STEP if is_large else most
         else:

@@ -26,8 +26,11 @@ def save(path: Location, tree: Any) -> None:
         leaves = _named_leaves(tree)
         with state.holding({x._cell for x in leaves.values() if isinstance(x, Variable)}):  # all from one step
             contents = {id(leaf): _contents(name, leaf) for name, leaf in leaves.items()}
-        with scope.storing():
-            arrays = {key: np.asarray(each) for key, each in contents.items()}
+        names = {id(leaf): name for name, leaf in leaves.items()}
+        arrays = {
+            key: state.for_file(names[key], each._value) if isinstance(each, Tensor) else np.asarray(each)
+            for key, each in contents.items()
+        }
         storage.write(path, encoding.encode({name: arrays[id(leaf)] for name, leaf in leaves.items()}))
 
 
