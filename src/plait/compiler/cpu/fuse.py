@@ -115,7 +115,8 @@ def _join_small(groups: dict[tuple[Step, ...], Dim]) -> dict[tuple[Step, ...], D
 
     result: dict[tuple[Step, ...], Dim] = {}
     for small, run in itertools.groupby(groups, is_small):
-        result |= {tuple(itertools.chain(*run)): 1} if small else {group: groups[group] for group in run}
+        members = list(run)
+        result |= {tuple(itertools.chain(*members)): 1} if small else {group: groups[group] for group in members}
     return result
 
 
