@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from plait.base import dims
 from plait.base.dims import Dim, Var, estimate
 from plait.compiler.cpu.nests import PARALLEL_CYCLES, Nest, Pack
-from plait.compiler.cpu.schedule import chunks_symbol
+from plait.compiler.cpu.plan import chunks_symbol
 from plait.compiler.cpu.target import Target
 from plait.compiler.cpu.tiling import tile
 from plait.compiler.order import dependencies, in_order

@@ -9,7 +9,7 @@ from plait.compiler.complex import packed_strides, split_complex
 from plait.compiler.cpu import emit_program, launcher, pool
 from plait.compiler.cpu.fuse import fuse
 from plait.compiler.cpu.nests import PARALLEL_CYCLES
-from plait.compiler.cpu.schedule import Scheduler
+from plait.compiler.cpu.schedule import schedule
 from plait.compiler.cpu.target import host
 from plait.compiler.cpu.tiling import Kernel
 from plait.compiler.llvm.jit import Library
@@ -29,7 +29,7 @@ class Compiled:
         if (real := split_complex(self.graph)) is not self.graph:
             self.graph, strides = simplify(real), packed_strides(graph, strides)
         lowered = lower(self.graph, reusable, strides)
-        steps = fuse(Scheduler(self._target).run(lowered.steps), set(lowered.outputs), self._target, threads.threads)
+        steps = fuse(schedule(lowered.steps, self._target), set(lowered.outputs), self._target, threads.threads)
         self.program = dataclasses.replace(lowered, steps=steps)
         self.program.verify()
         self.kernels = [step for step in all_steps(steps) if isinstance(step, Kernel)]

@@ -1,13 +1,19 @@
 """How a matrix product is cut among tiles, and how its second operand reaches the registers."""
 
-from plait.base import dims
+import dataclasses
+
+from plait.base import dims, expr
 from plait.base.dims import Var, estimate
-from plait.compiler.contraction import Contraction
+from plait.base.expr import Expr
+from plait.compiler.axes import split_divisions
+from plait.compiler.contraction import Contraction, matrix_strides
 from plait.compiler.cpu import gemm
 from plait.compiler.cpu.gemm import Panels
-from plait.compiler.cpu.nests import PARALLEL_CYCLES
+from plait.compiler.cpu.loops import REPACK_CYCLES, stored
+from plait.compiler.cpu.nests import PARALLEL_CYCLES, Pack, Product
+from plait.compiler.cpu.plan import Plan, is_outer
 from plait.compiler.cpu.target import Target
-from plait.compiler.program import extent
+from plait.compiler.program import Stage, extent
 
 _ROWS_IN_STEP = 12  # memory is quickest when about this many long rows are read side by side
 
@@ -72,3 +78,40 @@ class Sizes:
             panels = Panels.STREAMED if is_far else Panels.COPIED
         passes = max(1, -(-self.k // most))
         return panels, max(1, -(-self.k // passes)) if isinstance(parts.k.extent, int) else most
+
+
+def add_product(plan: Plan, stage: Stage, parts: Contraction, sizes: Sizes) -> None:
+    is_k_major = is_outer(parts.a, parts.k, parts.m)
+    cut = sizes.axis_to_cut(is_k_major)
+
+    def laid_out(operand: Expr, *matrix: Var) -> Expr:
+        return stored(plan, operand, [*[v for v in parts.batch if v in operand.unknowns], *matrix], stage.line)
+
+    a, b = parts.a, parts.b
+    if matrix_strides(a, parts.m, parts.k) is None:
+        a = laid_out(a, parts.k, parts.m) if is_k_major else laid_out(a, parts.m, parts.k)
+    if 1 not in (matrix_strides(b, parts.k, parts.n) or ()):
+        b = laid_out(b, parts.n, parts.k) if is_outer(b, parts.n, parts.k) else laid_out(b, parts.k, parts.n)
+    laid = dataclasses.replace(parts, a=a, b=b)
+    panels, depth = sizes.panels(laid, cut, plan.may_fuse, b.attr[0] in plan.invariant)
+    if panels is Panels.PACKED:
+        b = _packed(plan, b, parts, sizes.width, stage.line)
+    stage = split_divisions(dataclasses.replace(stage, value=a * b), keep=(parts.m, parts.n, parts.k))
+    parts = Contraction(stage.axes[:-2], parts.m, parts.n, parts.k, *stage.value.args)
+    tiled = (*parts.batch, cut) if cut is parts.m else (cut,)
+    nest = Product(stage, tiled, sizes.cycles, parts, sizes.height, sizes.width, depth, panels)
+    if cut is parts.k:
+        plan.add_crossing(nest, a.dtype)
+    else:
+        plan.steps.append(nest)
+
+
+def _packed(plan: Plan, b: Expr, parts: Contraction, width: int, line: str | None) -> Expr:
+    n, k = parts.n, parts.k
+    offset = (n.dim // width * k.extent + k.dim) * width + n.dim % width
+    size = dims.ceil_divide(n.extent, width) * width * k.extent
+    stage = Stage(plan.new_buffer(size, b.dtype), offset, (n, k), b, line=line)
+    buffer = plan.copies.setdefault((Pack, stage.axes, b), stage.out)
+    if buffer is stage.out:
+        plan.steps.append(Pack(stage, (n,), REPACK_CYCLES * estimate(size) // plan.target.lanes(b.dtype), width))
+    return expr.load(buffer, offset)
