@@ -9,7 +9,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from benchmarks import limits, report
-from benchmarks.measure import LATE_STEP, SOAK_STEPS, Comparison, Settings, compare
+from benchmarks.measure import LATE_STEP, SOAK_STEPS, Comparison, Crew, Settings, compare
 from benchmarks.runners import NEEDS, RUNNERS
 from benchmarks.suites import ALL
 from benchmarks.workloads import SCALES
@@ -33,6 +33,7 @@ def parse_arguments() -> argparse.Namespace:
         help=f"time Plait and the best peer again after {LATE_STEP:,} steps, if those take no longer (%(default)s)",
     )
     add("--torch-cache", type=Path, metavar="FOLDER", help="reuse torch.compile's cache, so its first calls are warm")
+    add("--keep-processes", action="store_true", help="a quicker run, which leaves out first calls and memory")
     add("--json", type=Path, metavar="FILE", help="also write every figure to this file")
     add("--markdown", action="store_true", help="print the tables as Markdown")
     arguments = parser.parse_args()
@@ -76,11 +77,17 @@ def main() -> int:
 
     hardware = limits.Gpu() if arguments.device == "gpu" else limits.Cpu()
     comparisons = []
-    with TemporaryDirectory() as scratch:
+    with TemporaryDirectory() as scratch, Crew() as crew:
         # One cache serves the whole run, so only the first workload pays for torch.compile's probing of the compiler.
         torch_cache = (arguments.torch_cache or Path(scratch)).resolve()
         settings = Settings(
-            arguments.seed, arguments.device, arguments.rounds, arguments.late_seconds, torch_cache, arguments.scale
+            arguments.seed,
+            arguments.device,
+            arguments.rounds,
+            arguments.late_seconds,
+            torch_cache,
+            arguments.scale,
+            crew if arguments.keep_processes else None,
         )
         for workload in workloads:
             note(workload.name)

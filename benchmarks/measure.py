@@ -32,6 +32,7 @@ class Settings:
     late_seconds: float
     torch_cache: Path
     scale: str = "usual"
+    crew: "Crew | None" = None
 
 
 @dataclass
@@ -59,6 +60,20 @@ class Comparison:
     runners: dict[str, Measurement]
     reference: str | None = None
     best_peer: str | None = None
+
+
+class Crew(ExitStack):
+    """Processes that serve one workload after another, and so say nothing of first calls or of memory."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._workers: dict[tuple[str, bool], Worker] = {}
+
+    def worker(self, runner: Runner, is_training: bool) -> Worker:
+        key = runner.name, is_training  # JAX fixes its way of dispatching at its first call
+        if key not in self._workers or not self._workers[key].process.is_alive():
+            self._workers[key] = self.enter_context(closing(Worker()))
+        return self._workers[key]
 
 
 class Lineup:
@@ -104,16 +119,17 @@ def environment(runner: Runner, scratch: Path, settings: Settings) -> dict[str, 
 def started(make_case: Callable[[], Case], runners: list[Runner], settings: Settings) -> Iterator[Lineup]:
     """The runners, with their first call, early rounds and peak memory measured."""
     with TemporaryDirectory() as scratch, ExitStack() as stack:
-        lineup = Lineup({runner.name: stack.enter_context(closing(Worker())) for runner in runners})
+        crew, is_training = settings.crew or stack.enter_context(Crew()), make_case().is_training
+        lineup = Lineup({runner.name: crew.worker(runner, is_training) for runner in runners})
         for runner in runners:  # imports are not timed, so they can overlap
             variables = environment(runner, Path(scratch), settings)
             lineup.workers[runner.name].send("load", runner, make_case, settings.device, variables)
         lineup.each(Worker.receive)
         for name, seconds in lineup.ask("first_call").items():
-            lineup.measurements[name].first_call = seconds
+            lineup.measurements[name].first_call = None if settings.crew else seconds
         for name, rounds in lineup.time(settings.rounds).items():
             lineup.measurements[name].rounds, lineup.measurements[name].seconds = rounds, min(rounds)
-        for name, peak in lineup.ask("peak_memory").items():
+        for name, peak in lineup.ask("peak_memory", names=[] if settings.crew else None).items():
             lineup.measurements[name].peak_memory, lineup.measurements[name].memory_growth = peak
         yield lineup
 

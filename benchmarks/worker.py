@@ -50,11 +50,11 @@ class Probe:
 
     def __init__(self) -> None:
         self.scope = ExitStack()
-        self.calls = 0
 
     def load(self, runner: Runner, make_case: Callable[[], Case], device: str, environment: dict[str, str]) -> None:
         os.environ.update(environment)
-        self.runner, self.device = runner, device
+        self.scope.close()
+        self.runner, self.device, self.calls, self.call, self.result = runner, device, 0, None, None
         sys.dont_write_bytecode = False  # or each first call would pay to parse the modules that it loads
         self.framework = import_quietly(f"benchmarks.frameworks.{runner.framework}")
         self.case = make_case()

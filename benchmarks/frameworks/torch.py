@@ -23,6 +23,7 @@ UNROLL = 10
 def scope(device: str) -> Iterator[None]:
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
     torch.backends.cudnn.benchmark = True
+    torch.compiler.reset()  # or a call would first fail the guards of earlier workloads
     yield
 
 
