@@ -10,6 +10,7 @@
 | `and or xor shl shr` | the shift must be less than the width; `shr` keeps the sign of a signed dtype |
 | `lt le eq ne` | false for NaN, except `ne` |
 | `select`, `rarely` | `args[1] if args[0] else args[2]`; `rarely` computes `args[1]` only when some lane needs it |
+| `guarded` | `args[0]` if no index in `args[2:]` is negative, else `args[1]`; only then are its loads made. CPU only |
 | `convert`, `bitcast` | a float must fit the integer dtype that it converts to |
 
 16-bit floats are storage only: they can be loaded, selected and bitcast. A target that has the instructions may also
@@ -151,6 +152,13 @@ def select(condition: Expr, yes: Operand, no: Operand, op: str = "select") -> Ex
 
 def rarely(condition: Expr, slow: Expr, usual: Expr) -> Expr:
     return select(condition, slow, usual, "rarely")
+
+
+def guarded(margins: Iterable[Dim], inside: Expr, outside: Expr) -> Expr:
+    doubtful = [margin for margin in margins if not dims.surely_at_most(0, margin)]
+    if inside is outside or any(dims.surely_at_most(margin, -1) for margin in doubtful):
+        return outside
+    return Expr("guarded", (inside, outside, *map(index, doubtful)), inside.dtype, None) if doubtful else inside
 
 
 def fma(a: Expr, b: Operand, c: Operand) -> Expr:

@@ -21,10 +21,15 @@ class Contraction:
     b: Expr
 
 
+def is_product(value: Expr) -> bool:
+    return value.op == "mul" or (value.op == "call" and value.attr.name == arithmetic.multiply.name)
+
+
 def match(stage: Stage) -> Contraction | None:
     value = stage.value
-    is_product = value.op == "mul" or (value.op == "call" and value.attr.name == arithmetic.multiply.name)
-    if not is_product or stage.combine != "add" or len(stage.over) != 1 or len(stage.axes) < 2 or stage.is_running:
+    if not is_product(value) or stage.combine != "add" or len(stage.over) != 1 or len(stage.axes) < 2:
+        return None
+    if stage.is_running:
         return None
     *batch, m, n = stage.axes
     for a, b in (value.args, value.args[::-1]):

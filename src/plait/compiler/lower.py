@@ -9,13 +9,16 @@ from plait.base.dims import Dim, Quotient, Shape, Symbol
 from plait.base.dtypes import DType
 from plait.base.expr import Expr
 from plait.base.loops import Check, Loops, Write, loop_over, neutral
-from plait.compiler import control, sharing
+from plait.compiler import control, inlining, sharing
 from plait.compiler.order import overwrite_inputs
 from plait.compiler.program import PASSED, Buffer, LibraryCall, Program, Raise, Stage, Step, extent
 from plait.core.graph import Graph, Node
+from plait.core.value import Value
+from plait.primitives.dot import dot
 from plait.primitives.views import inverse_order, reshape
 
 _MAX_DEPTH = 48  # of ops inlined into one another: bounds Python's recursion and the size of one loop
+_INLINED_DEPTH = 12  # what a loop form counts for, since it multiplies the size of what it reads
 _MAX_DIVISIONS = 12  # in one index, which each reshape of a view can make several times longer
 
 
@@ -38,11 +41,16 @@ class Lazy:
         return Lazy(shape, buffer.dtype, lambda index: expr.load(buffer, dims.offset(index, steps)))
 
 
-def lower(graph: Graph, reusable: Mapping[int, int] = {}, strides: Mapping[int, Shape] = {}) -> Program:
-    """`reusable` maps outputs to the inputs that they may overwrite; `strides` describes inputs that have gaps."""
+def lower(
+    graph: Graph, reusable: Mapping[int, int] = {}, strides: Mapping[int, Shape] = {}, inlines: bool = False
+) -> Program:
+    """`reusable` maps outputs to the inputs that they may overwrite; `strides` describes inputs that have gaps.
+
+    If it `inlines`, short reductions and borders fill no buffer.
+    """
     inputs = [Buffer(f"in{n}", value.spec.size, value.dtype) for n, value in enumerate(graph.inputs)]
     sources = [Lazy.loading(inputs[n], value.shape, strides.get(n)) for n, value in enumerate(graph.inputs)]
-    block = Block(itertools.count())
+    block = Block(itertools.count(), inlines)
     outputs = [block.claim(result) for result in block.run(graph, sources)]
     pairs = [(outputs[out], inputs[source]) for out, source in reusable.items() if source not in strides]
     sizes = {atom for value in graph.inputs for size in value.shape for atom in dims.unknowns(size)}
@@ -56,15 +64,15 @@ def lower(graph: Graph, reusable: Mapping[int, int] = {}, strides: Mapping[int, 
 class Block:
     """Collects the steps of one graph, or of the body of a loop or branch."""
 
-    def __init__(self, numbers: "itertools.count[int]") -> None:
-        self.numbers = numbers
+    def __init__(self, numbers: "itertools.count[int]", inlines: bool) -> None:
+        self.numbers, self.inlines = numbers, inlines
         self.steps: list[Step] = []
         self.line: str | None = None
         self._unclaimed: set[Buffer] = set()
         self._checked: set[Hashable] = set()
 
     def inner(self) -> "Block":
-        return Block(self.numbers)
+        return Block(self.numbers, self.inlines)
 
     def new_buffer(self, size: Dim, dtype: DType) -> Buffer:
         buffer = Buffer(f"b{next(self.numbers)}", size, dtype)
@@ -78,14 +86,14 @@ class Block:
         for node in graph.nodes:
             self.line = node.line
             order = layouts.get(node.outputs[0]) if node.outputs else None
-            results = self._lower(node, [known[value] for value in node.inputs], order, node in spent)
+            results = self._lower(node, [known[value] for value in node.inputs], order, node in spent, stored)
             for value, result in zip(node.outputs, results, strict=True):
                 is_deep = result.depth > _MAX_DEPTH or (node.op is reshape and _is_tangled(result))
                 if (value in shared and not node.op.is_view) or is_deep:
                     axes, index = loop_over(value.shape)
                     element = result(index)
                     is_needed = value in stored or not sharing.is_cheap(element, value.spec.size)
-                    if is_deep or (is_needed and (node.op.element or element.op != "load")):
+                    if is_deep or (is_needed and (node.op.element or element.op not in ("load", "guarded"))):
                         result = self._fill(value.shape, Loops(value.dtype, [Write(axes, index, element)]), order)
                 known[value] = result
         return [known[value] for value in graph.outputs]
@@ -141,17 +149,24 @@ class Block:
             self._write(buffer, strides, write)
         return Lazy.loading(buffer, shape, strides)
 
-    def _lower(self, node: Node, sources: list[Lazy], order: Sequence[int] | None, is_spent: bool) -> Sequence[Lazy]:
+    def _lower(
+        self, node: Node, sources: list[Lazy], order: Sequence[int] | None, is_spent: bool, stored: set[Value]
+    ) -> Sequence[Lazy]:
         op, attrs = node.op, node.attrs
         if op.name in control.LOWERINGS:
             return control.LOWERINGS[op.name](self, node, sources)
         for check in op.checks(*sources, **attrs) if op.checks else ():
             self._check(node, check)
+        depth = 1 + max((source.depth for source in sources), default=0)
         if element := op.element:
-            (out,), depth = node.outputs, 1 + max((source.depth for source in sources), default=0)
+            (out,) = node.outputs
             return [Lazy(out.shape, out.dtype, lambda index: element(index, *sources, **attrs), depth)]
         if op.loops:
             (out,), loops = node.outputs, op.loops(*sources, **attrs)
+            if self.inlines and op is not dot:
+                border = None if out in stored else inlining.bordered(loops, out.shape)
+                if inlined := border or inlining.short_reduction(loops):
+                    return [Lazy(out.shape, out.dtype, inlined, depth + _INLINED_DEPTH)]
             raw, finish = self._fill(out.shape, loops, order, is_spent), loops.finish
             return [Lazy(out.shape, out.dtype, lambda index: finish(raw(index))) if finish else raw]
         if op.checks:

@@ -1,30 +1,45 @@
 """Emits plain loops: their vectors, masked tails and reductions."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
 
 from plait.base import dims, dtypes, expr
-from plait.base.dims import Var
+from plait.base.dims import Dim, Var
 from plait.base.dtypes import DType
+from plait.base.expr import Expr
+from plait.compiler.contraction import is_product
+from plait.compiler.cpu import borders, instructions
 from plait.compiler.cpu.nests import Loops
 from plait.compiler.cpu.ranges import Ranges, maybe_empty
+from plait.compiler.cpu.vectors import VectorEmitter, power_of_two
 from plait.compiler.llvm.builder import Int, Variable, vector
-from plait.compiler.llvm.expressions import Emitter, Lanes, identity, register_type
+from plait.compiler.llvm.expressions import Lanes, identity, register_type
 from plait.compiler.program import extent
 
 _SHORT_SUM = 128  # the most terms that one float accumulator takes before it is emptied into a float64
 
 
-def emit_loops(e: Emitter, nest: Loops, ranges: Ranges) -> None:
+class _Row(NamedTuple):
+    """One of the copies of a stage's body that are done side by side."""
+
+    offset: Dim
+    value: Expr
+
+
+def emit_loops(e: VectorEmitter, nest: Loops, ranges: Ranges) -> None:
     _LoopWriter(e, nest).write(ranges)
 
 
 class _LoopWriter:
-    def __init__(self, e: Emitter, nest: Loops) -> None:
-        self.e, self.f, self.nest, self.stage = e, e.f, nest, nest.stage
-        self.value, self.dtype = expr.expand(nest.stage.value), nest.stage.value.dtype
+    def __init__(self, e: VectorEmitter, nest: Loops) -> None:
+        self.e, self.f, self.nest, self.stage, self.dtype = e, e.f, nest, nest.stage, nest.stage.value.dtype
+        self.rows = [_Row(nest.stage.offset, instructions.expand(nest.stage.value, e.target))]
         self.is_float_sum = self.stage.combine == "add" and self.dtype.kind == "float"
         self.may_hoist = dims.surely_at_most(1, extent(self.stage.over)) or not maybe_empty(self.stage)
+        self.border = borders.axis(self.stage)
+        e.neighbours = set() if borders.margins(self.stage.value) else set(self.stage.loads)
 
     def write(self, ranges: Ranges) -> None:
         stage = self.stage
@@ -33,49 +48,99 @@ class _LoopWriter:
         def point() -> None:
             lanes = self.e.lanes.count
             if stage.is_running:
-                self._run(ranges, lanes)
-            else:
-                self._store(self._reduce(over, ranges, lanes) if over else self.e.value(self.value, lanes), self.dtype)
+                return self._run(ranges, lanes)
+            values = self._reduce(over, ranges, lanes) if over else [self.e.value(v, lanes) for _, v in self.rows]
+            for row, value in zip(self.rows, values, strict=True):
+                self._store(row.offset, value, self.dtype)
 
-        self._loops([var for var in stage.axes if var in ranges], ranges, point)
+        self._loops([var for var in stage.axes if var in ranges and var is not self.nest.inner], ranges, point)
 
     def _loops(self, axes: Sequence[Var], ranges: Ranges, body: Callable[[], None]) -> None:
         if not axes:
             return body()
-        e, f, var = self.e, self.f, axes[0]
+        f, var = self.f, axes[0]
         if self.may_hoist and (var not in self.stage.over or isinstance(var.extent, int)):
-            e.hoist([self.value])
-        for start, stop, lanes, is_masked in self._pieces(var, *ranges[var]):
-            with f.loop(start, stop, lanes) as position:
-                mask = f.first_lanes(f.sub(stop, position), lanes) if is_masked else None
-                with e.scope({var: position}, Lanes(var, lanes, mask) if lanes > 1 else None):
+            self.e.hoist(row.value for row in self.rows)
+        if var is self.border:
+            return self._around_border(axes, ranges, body)
+        for start, stop, steps, is_masked in self._pieces(var, *ranges[var]):
+            with f.loop(start, stop, steps) as at, self._taking(var, at, steps, f.sub(stop, at) if is_masked else None):
+                self._loops(axes[1:], ranges, body)
+
+    def _around_border(self, axes: Sequence[Var], ranges: Ranges, body: Callable[[], None]) -> None:
+        """Take long steps with no guards wherever all of those would pass, and short ones elsewhere."""
+        e, f, var, (row,) = self.e, self.f, axes[0], self.rows
+        (start, stop), (long, short) = ranges[var], self._strides(var)
+        position = f.variable("i64", start)
+        with f.repeat() as go_on_if:
+            with f.repeat() as stay_inside_if, e.scope({var: (here := position.get())}):
+                margins = f.sub(f.sub(stop, here), long)
+                for margin in borders.least_margins(self.stage, var, long):
+                    margins = f.op(f"or i64 {margins}, {e.index(margin)}")
+                stay_inside_if(f.compare("sge", margins, 0))
+                self.rows = [_Row(row.offset, borders.unguarded(row.value))]
+                with self._taking(var, here, long):
                     self._loops(axes[1:], ranges, body)
+                self.rows = [row]
+                position.set(f.add(here, long))
+            go_on_if(f.compare("slt", here := position.get(), stop))
+            with self._taking(var, here, short, f.least(f.sub(stop, here), short) if short > 1 else None):
+                self._loops(axes[1:], ranges, body)
+            position.set(f.add(here, short))
+
+    def _strides(self, var: Var) -> tuple[int, int]:
+        """How many steps of an axis go at once in its main loop, and in what that leaves."""
+        nest = self.nest
+        if var is nest.blocked:
+            return nest.block, 1
+        if var is not nest.vector:
+            return 1, 1
+        wide = nest.lanes * nest.unroll
+        while wide > nest.lanes and isinstance(var.extent, int) and wide >= 2 * var.extent:
+            wide //= 2
+        return wide, nest.lanes
 
     def _pieces(self, var: Var, start: Int, stop: Int) -> list[tuple[Int, Int, int, bool]]:
-        """Split a range into a loop of several vectors at a time and one for the rest: bounds, lanes and if masked."""
-        f, lanes = self.f, self.nest.lanes
-        if var is not self.nest.vector:
+        """Split a range into a loop of many steps at a time and one for the rest: bounds, steps and if masked."""
+        f, (long, short) = self.f, self._strides(var)
+        if long == 1:
             return [(start, stop, 1, False)]
-        length, wide = f.sub(stop, start), lanes * self.nest.unroll
-        while wide > lanes and isinstance(var.extent, int) and wide >= 2 * var.extent:
-            wide //= 2
-        middle = f.add(start, f.mul(f.div(length, wide), wide))
+        length = f.sub(stop, start)
+        middle = f.add(start, f.mul(f.div(length, long), long))
         if not isinstance(length, int):
-            return [(start, middle, wide, False), (middle, stop, lanes, True)]
-        rest = max(lanes, 1 << (length % wide - 1).bit_length())  # LLVM drops the vectors that a fixed mask leaves out
-        pieces = [(start, middle, wide, False), (middle, stop, rest, rest != length % wide)]
-        return [piece for piece, size in zip(pieces, (length // wide, length % wide), strict=True) if size]
+            return [(start, middle, long, False), (middle, stop, short, short > 1)]
+        if short > 1:  # LLVM drops the vectors that a fixed mask leaves out
+            short = max(short, power_of_two(length % long))
+        pieces = [(start, middle, long, False), (middle, stop, short, length % long % short != 0)]
+        return [piece for piece, size in zip(pieces, (length // long, length % long), strict=True) if size]
 
-    def _store(self, value: str, dtype: DType) -> None:
+    @contextmanager
+    def _taking(self, var: Var, position: Int, steps: int, real: Int | None = None) -> Iterator[None]:
+        """The body of a loop that takes some steps of `var` at once, of which perhaps only the first are `real`."""
+        nest, rows, lanes, bound = self.nest, self.rows, None, {var: position}
+        if var is nest.vector and nest.inner:
+            used, bound[nest.inner] = steps * int(nest.inner.extent), 0
+            count = power_of_two(used)
+            lanes = Lanes(var, count, self.f.first_lanes(used, count) if used != count else None, steps, nest.inner)
+        elif var is nest.vector and steps > 1:
+            lanes = Lanes(var, steps, None if real is None else self.f.first_lanes(real, steps), real or steps)
+        elif steps > 1:
+            moves = [{var: var.dim + n} for n in range(steps)]
+            self.rows = [_Row(dims.substitute(rows[0].offset, by), expr.substitute(rows[0].value, by)) for by in moves]
+        with self.e.scope(bound, lanes):
+            yield
+        self.rows = rows
+
+    def _store(self, offset: Dim, value: str, dtype: DType) -> None:
         e, f, stage, lanes = self.e, self.f, self.stage, self.e.lanes.count
         out = stage.out
         value = e.convert(value, dtype, out.dtype, lanes)
         if stage.combine and (stage.update or self.nest.crosses):
             result = f.variable(vector(register_type(out.dtype), lanes), value)
             with f.when("true" if stage.update else "%adds"), e.scope({}):
-                result.set(e.combine(stage.combine, out.dtype, e.load(out, stage.offset, lanes), value, lanes))
+                result.set(e.combine(stage.combine, out.dtype, e.load(out, offset, lanes), value, lanes))
             value = result.get()
-        e.store(out, stage.offset, value, lanes)
+        e.store(out, offset, value, lanes)
 
     def _total(self, dtype: DType, lanes: int) -> Variable:
         assert self.stage.combine
@@ -87,15 +152,26 @@ class _LoopWriter:
         return self.e.combine(self.stage.combine, dtype or self.dtype, a, b, lanes)
 
     def _run(self, ranges: Ranges, lanes: int) -> None:
+        e, f, (row,) = self.e, self.f, self.rows
         wide = dtypes.float64 if self.is_float_sum else self.dtype
-        total = self._total(wide, lanes)
+        total, nothing = self._total(wide, lanes), expr.constant(-0.0 if self.is_float_sum else 0, wide)
         if self.is_float_sum:  # the first result is the first term, even if that is -0.0
-            total.set(self.e.value(expr.constant(-0.0, wide), lanes))
+            total.set(e.value(nothing, lanes))
 
         def step() -> None:
-            term = self.e.convert(self.e.value(self.value, lanes), self.dtype, wide, lanes)
-            total.set(self._combine(total.get(), term, lanes, wide))
-            self._store(total.get(), wide)
+            width = e.lanes.count
+            terms, before = e.convert(e.value(row.value, width), self.dtype, wide, width), total.get()
+            if width == lanes:
+                total.set(results := self._combine(before, terms, lanes, wide))
+            else:
+                kind, reach = vector(total.kind, width), 1
+                while reach < width:  # each half adds the total of the one before, so sums of positives never fall
+                    places = [n // reach * reach - 1 if n & reach else width + n for n in range(width)]
+                    terms = self._combine(f.shuffle(kind, terms, e.value(nothing, width), places), terms, width, wide)
+                    reach *= 2
+                results = self._combine(f.splat(total.kind, before, width), terms, width, wide)
+                total.set(self._combine(before, f.part(kind, terms, width - 1, 1), 1, wide))
+            self._store(row.offset, results, wide)
 
         self._loops(self.stage.over, ranges, step)
 
@@ -104,54 +180,67 @@ class _LoopWriter:
         sizes = [var.extent if isinstance(var.extent, int) else math.inf for var in axes]
         return math.prod(sizes) / (self.nest.lanes * self.nest.unroll if self.nest.vector in axes else 1)
 
-    def _reduce(self, axes: Sequence[Var], ranges: Ranges, lanes: int) -> str:
+    def _reduce(self, axes: Sequence[Var], ranges: Ranges, lanes: int) -> list[str]:
         """Long float sums go block by block, so that their error does not grow with their length."""
         if not self.is_float_sum or not self._terms(axes) > _SHORT_SUM:
             return self._accumulate(axes, ranges, lanes)
         e, f, (first, *rest) = self.e, self.f, axes
         (start, stop), inner = ranges[first], self._terms(rest)
-        total = self._total(dtypes.float64, lanes)
+        totals = [self._total(dtypes.float64, lanes) for _ in self.rows]
         block = int(_SHORT_SUM // max(inner, 1))
         if first is self.nest.vector:
             block *= self.nest.lanes * self.nest.unroll
         with f.loop(start, stop, max(block, 1)) as position, e.scope({} if block else {first: position}):
             if block:
-                part = self._accumulate(
-                    axes, {**ranges, first: (position, f.least(f.add(position, block), stop))}, lanes
-                )
+                some = position, f.least(f.add(position, block), stop)
+                parts = self._accumulate(axes, {**ranges, first: some}, lanes)
             else:
-                part = self._reduce(rest, ranges, lanes)
-            part = e.convert(part, self.dtype, dtypes.float64, lanes)
-            total.set(self._combine(total.get(), part, lanes, dtypes.float64))
-        return e.convert(total.get(), dtypes.float64, self.dtype, lanes)
+                parts = self._reduce(rest, ranges, lanes)
+            for total, part in zip(totals, parts, strict=True):
+                wide = e.convert(part, self.dtype, dtypes.float64, lanes)
+                total.set(self._combine(total.get(), wide, lanes, dtypes.float64))
+        return [e.convert(total.get(), dtypes.float64, self.dtype, lanes) for total in totals]
 
-    def _accumulate(self, axes: Sequence[Var], ranges: Ranges, lanes: int) -> str:
+    def _accumulate(self, axes: Sequence[Var], ranges: Ranges, lanes: int) -> list[str]:
         e, f, across = self.e, self.f, self.nest.vector if self.nest.vector in axes else None
         widths = [piece[2] for piece in self._pieces(across, *ranges[across])] if across else []
-        totals = {width: self._total(self.dtype, width) for width in widths or [lanes]}
+        totals = {width: [self._total(self.dtype, width) for _ in self.rows] for width in widths or [lanes]}
 
         def step() -> None:
             width, mask = e.lanes.count, e.lanes.mask
-            total = totals[width]
-            old = total.get()
-            if self.is_float_sum and self.stage.value.op == "mul":  # only a contraction multiplies outside a call
-                new = f.intrinsic("fmuladd", total.kind, *[e.value(arg, width) for arg in self.value.args], old)
-            else:
-                new = self._combine(old, e.value(self.value, width), width)
-            if across and mask:
-                new = f.op(f"select <{width} x i1> {mask}, {total.kind} {new}, {total.kind} {old}")
-            total.set(new)
+            for row, total in zip(self.rows, totals[width], strict=True):
+                old = total.get()
+                if self.is_float_sum and is_product(self.stage.value):
+                    new = f.intrinsic("fmuladd", total.kind, *[e.value(arg, width) for arg in row.value.args], old)
+                else:
+                    new = self._combine(old, e.value(row.value, width), width)
+                if across and mask:
+                    new = f.op(f"select <{width} x i1> {mask}, {total.kind} {new}, {total.kind} {old}")
+                total.set(new)
 
         self._loops(axes, ranges, step)
-        width = max(totals)
-        result = totals[width].get()
-        while across and width > 1:
-            kind, width = vector(register_type(self.dtype), width), width // 2
-            if width > 1:
-                halves = [f.shuffle(kind, result, "poison", range(n, n + width)) for n in (0, width)]
-            else:
-                halves = [f.op(f"extractelement {kind} {result}, i64 {n}") for n in (0, 1)]
-            result = self._combine(halves[0], halves[1], width)
+        results = {width: [total.get() for total in each] for width, each in totals.items()}
+        return self._fold(results) if across else results[lanes]
+
+    def _fold(self, totals: dict[int, list[str]]) -> list[str]:
+        """Each row's vectors as one number. Halves are combined in one order, however many rows share the work."""
+        f, scalar, width = self.f, register_type(self.dtype), max(totals)
+        vectors = totals[width]
+        while width > min(totals):
+            kind, width = vector(scalar, width), width // 2
+            vectors = [self._combine(*[f.part(kind, each, n, width) for n in (0, width)], width) for each in vectors]  # type: ignore[call-arg]
             if width in totals:
-                result = self._combine(result, totals[width].get(), width)
-        return result
+                vectors = [self._combine(a, b, width) for a, b in zip(vectors, totals[width], strict=True)]
+        # From here a vector holds `width` lanes of each of several rows.
+        count, held = width, [[row] for row in range(len(vectors))]
+        while width > 1:
+            kind, width, is_paired = vector(scalar, count), width // 2, len(vectors) > 1
+            sides = (0, count) if is_paired else (0,)
+            low = [side + start + n for start in range(0, count, 2 * width) for side in sides for n in range(width)]
+            pairs = zip(vectors[::2], vectors[1::2] or ["poison"], strict=True)
+            halves = [[f.shuffle(kind, a, b, [n + shift for n in low]) for shift in (0, width)] for a, b in pairs]
+            vectors, count = [self._combine(a, b, len(low)) for a, b in halves], len(low)
+            if is_paired:
+                held = [[r for both in zip(a, b, strict=True) for r in both] for a, b in zip(held[::2], held[1::2])]  # noqa: B905
+        found = {row: (each, n) for each, rows in zip(vectors, held, strict=True) for n, row in enumerate(rows)}
+        return [f.part(vector(scalar, count), *found[row], 1) for row in range(len(found))]

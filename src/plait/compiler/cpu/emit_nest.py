@@ -11,6 +11,8 @@ from plait.compiler.cpu.emit_loops import emit_loops
 from plait.compiler.cpu.emit_products import emit_pack, emit_product
 from plait.compiler.cpu.nests import Loops, Nest, Pack, Product, Transpose
 from plait.compiler.cpu.ranges import Ranges, around, maybe_empty, stride
+from plait.compiler.cpu.target import Target
+from plait.compiler.cpu.vectors import VectorEmitter
 from plait.compiler.llvm.builder import Int, Module
 from plait.compiler.llvm.expressions import Emitter
 from plait.compiler.program import extent
@@ -33,7 +35,7 @@ def code_key(nest: Nest) -> Hashable:
     return type(nest).__name__, choices, shape, parts
 
 
-def emit(module: Module, name: str, nest: Nest, depth: int) -> None:
+def emit(module: Module, name: str, nest: Nest, depth: int, target: Target) -> None:
     """It takes the buffers, the symbols, a range, whether to add to a partial result, spare memory and a queue."""
     pointers = {buffer: f"%b{n}" for n, buffer in enumerate(buffers_of(nest))}
     symbols = {symbol: f"%n{n}" for n, symbol in enumerate(nest.stage.symbols)}
@@ -41,7 +43,7 @@ def emit(module: Module, name: str, nest: Nest, depth: int) -> None:
     f = module.function(
         name, [*parameters, "i64 %low", "i64 %high", "i1 %adds", "ptr %spare", "ptr %queue"], flags="internal"
     )
-    e, stage = Emitter(f, pointers, symbols), nest.stage
+    e, stage = VectorEmitter(f, pointers, symbols, target), nest.stage
     if stage.is_identity:
         with f.when(f.compare("eq", "%b0", "%b1", "ptr")):
             f.leave()
@@ -84,7 +86,7 @@ def _emit_transpose(e: Emitter, nest: Transpose, ranges: Ranges) -> None:
         transposer.call(e.f, stage.out.dtype.itemsize, *source, *result, rows, columns)
 
 
-_WRITERS: dict[type, Callable[[Emitter, Any, Ranges], None]] = {
+_WRITERS: dict[type, Callable[[VectorEmitter, Any, Ranges], None]] = {
     Loops: emit_loops,
     Transpose: _emit_transpose,
     Pack: emit_pack,

@@ -219,7 +219,7 @@ class _Writer:
         key = emit_nest.code_key(nest), depth
         if key not in self.functions:
             self.functions[key] = f"stage{len(self.functions)}"
-            emit_nest.emit(self.module, self.functions[key], nest, depth)
+            emit_nest.emit(self.module, self.functions[key], nest, depth, self.target)
             if isinstance(nest, Product | Pack):
                 self.imports |= gemm.routines(self.target, nest.stage.out.dtype)
             elif isinstance(nest, Transpose):

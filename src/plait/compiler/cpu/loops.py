@@ -8,14 +8,15 @@ from plait.base import dims, dtypes, expr
 from plait.base.dims import Var, estimate
 from plait.base.expr import Expr
 from plait.compiler.axes import normalize
+from plait.compiler.cpu.blocking import blocked
 from plait.compiler.cpu.nests import PARALLEL_CYCLES, Loops, Transpose
 from plait.compiler.cpu.plan import Plan, is_outer, leading
-from plait.compiler.llvm.expressions import SHORT_STEPS
+from plait.compiler.cpu.vectors import LONGEST_READ_STEP, LONGEST_WRITE_STEP
 from plait.compiler.program import Stage, extent, span
 
-_HALF_AND_FULL = {dtypes.float16, dtypes.float32}
 REPACK_CYCLES = 4  # for each vector that a transposition moves
 _REPACK_PENALTY = 32  # a transposed copy costs more than its cycles, since it usually ends a kernel
+_OFTEN = 32  # reads of each element, which repay a copy in the best layout
 _ACROSS_LANES_CYCLES = 10  # to combine the lanes of a vector
 
 
@@ -30,29 +31,24 @@ def stored(plan: Plan, value: Expr, axes: Sequence[Var], line: str | None) -> Ex
 
 
 def add_loops(plan: Plan, stage: Stage) -> None:
-    if plan.target.converts_halves and any(part.dtype is dtypes.float16 for part in stage.exprs):
-        stage = dataclasses.replace(stage, value=expr.rewrite(stage.value, _convert_natively))
-    widest = max(
-        (e.dtype for e in stage.exprs if e.op not in ("index", "const")),
-        key=lambda d: d.itemsize,
-        default=stage.out.dtype,
-    )
-    lanes = plan.target.lanes(widest)
     points = estimate(stage.points)
     if stage.value.op == "load" and stage.axes and not (stage.over or stage.update):
         written = stage.axes[-1]
         if dims.stride(stage.offset, written) == 1 and (read := _transposable(stage.value, written, stage)):
-            cycles = 2 * REPACK_CYCLES * points // lanes
+            cycles = 2 * REPACK_CYCLES * points // plan.target.lanes(stage.out.dtype)
             tiled = leading(stage.axes)[: stage.axes.index(read) + 1]  # a tile needs a range of both axes
             plan.steps.append(Transpose(stage, tiled, cycles, read, written))
             return
-    choices = [*stage.over[::-1] * (not stage.is_running), *stage.axes[::-1], None]
-    costs = {var: _cycles_per_point(stage, var, lanes) for var in choices}
+    choices = [*stage.over[::-1] * (not stage.is_running or stage.combine == "add"), *stage.axes[::-1], None]
+    costs = {var: _cycles_per_point(stage, var, _lanes(plan, stage, var)) for var in choices}
     vector = min(costs, key=costs.__getitem__)
+    lanes = _lanes(plan, stage, vector)
     if vector is not None:
         stage = _repacked(plan, stage, vector)
     cycles = int(points * costs[vector])
     unroll = 4 if stage.cost <= 16 else 2 if stage.cost <= 100 else 1
+    if stage.is_running and vector in stage.over:
+        unroll = 1
     if cycles > PARALLEL_CYCLES and (outer := _axis_to_cross(stage)):
         stage = dataclasses.replace(stage, over=(outer, *[var for var in stage.over if var is not outer]))
         is_sum = stage.combine == "add" and stage.value.dtype.kind == "float"
@@ -60,15 +56,21 @@ def add_loops(plan: Plan, stage: Stage) -> None:
             Loops(stage, (outer,), cycles, vector, lanes, unroll), dtypes.float64 if is_sum else stage.value.dtype
         )
     else:
-        plan.steps.append(Loops(stage, leading(stage.axes), cycles, vector, lanes, unroll))
+        plan.steps.append(blocked(Loops(stage, leading(stage.axes), cycles, vector, lanes, unroll), plan.target))
+
+
+def _lanes(plan: Plan, stage: Stage, vector: Var | None) -> int:
+    """As many as the widest of the values that vary along the vector allows."""
+    varying = [each.dtype for each in stage.exprs if each.op != "index" and vector in each.unknowns]
+    return min(map(plan.target.lanes, [stage.value.dtype, *varying]))
 
 
 def _repacked(plan: Plan, stage: Stage, vector: Var) -> Stage:
-    """Replace each load that would have to gather along the vector by one from a transposed copy."""
+    """Replace each load that has gaps along the vector by one from a copy without them, where that pays."""
     order = [*[var for var in stage.axes + stage.over if var is not vector], vector]
 
     def repack(part: Expr) -> Expr:
-        if part.op == "load" and _transposable(part, vector, stage):
+        if part.op == "load" and _is_repacked(part, vector, stage):
             return stored(plan, part, [var for var in order if var in part.unknowns], stage.line)
         return part
 
@@ -76,9 +78,12 @@ def _repacked(plan: Plan, stage: Stage, vector: Var) -> Stage:
     return stage if value is stage.value else dataclasses.replace(stage, value=value)
 
 
-def _convert_natively(part: Expr) -> Expr:
-    is_cast = part.op == "call" and part.attr.name == f"to_{part.dtype}"
-    return part.args[0].convert(part.dtype) if is_cast and {part.dtype, part.args[0].dtype} == _HALF_AND_FULL else part
+def _is_repacked(load: Expr, vector: Var, stage: Stage) -> bool:
+    if dims.stride(load.position, vector) in (None, -1, 0, 1) or estimate(vector.extent) < 4:
+        return False
+    is_reused = _OFTEN * estimate(span(load)) <= estimate(stage.points)
+    is_safe = not any(part.op == "guarded" for part in stage.exprs)  # a copy would read past the guard
+    return is_safe and (is_reused or _transposable(load, vector, stage) is not None)
 
 
 def _axis_to_cross(stage: Stage) -> Var | None:
@@ -95,10 +100,15 @@ def _axis_to_cross(stage: Stage) -> Var | None:
 
 def _transposable(load: Expr, vector: Var, stage: Stage) -> Var | None:
     """If the load has gaps along `vector`, a long enough axis along which it has none."""
-    if dims.stride(load.position, vector) in (None, -1, 0, 1, *SHORT_STEPS) or estimate(vector.extent) < 4:
+    step = dims.stride(load.position, vector)
+    if step is None or _is_short(step, LONGEST_READ_STEP) or estimate(vector.extent) < 4:
         return None
     axes = stage.axes + stage.over
     return next((v for v in axes if dims.stride(load.position, v) == 1 and estimate(v.extent) >= 3), None)
+
+
+def _is_short(step: dims.Dim | None, longest: int) -> bool:
+    return isinstance(step, int) and abs(step) <= longest
 
 
 def _cycles_per_point(stage: Stage, vector: Var | None, lanes: int) -> float:
@@ -107,16 +117,18 @@ def _cycles_per_point(stage: Stage, vector: Var | None, lanes: int) -> float:
     size = estimate(vector.extent)
     cycles = stage.cost / 2 + 1.0
     for load in stage.loads:
-        if _transposable(load, vector, stage):
+        if _is_repacked(load, vector, stage):
             cycles += _REPACK_PENALTY * estimate(span(load)) / max(1, estimate(stage.points))
         elif (step := dims.stride(load.position, vector)) not in (-1, 0, 1):
-            cycles += 2 * (int(step) if step in SHORT_STEPS else lanes)
+            cycles += abs(estimate(step or 0)) if _is_short(step, LONGEST_READ_STEP) else 2 * lanes
     passes = -(-size // lanes)
-    if vector in stage.over:
+    if vector in stage.over and stage.is_running:
+        cycles += _ACROSS_LANES_CYCLES + 3 * lanes * (dims.stride(stage.offset, vector) != 1)
+    elif vector in stage.over:
         cycles += _ACROSS_LANES_CYCLES * size / max(1, passes * estimate(extent(stage.over)))
     elif (step := dims.stride(stage.offset, vector)) != 1:
         if stage.update and not (isinstance(step, int) and step):
             return math.inf  # two lanes might hit one place
-        pieces = int(step) if step is not None and step in SHORT_STEPS else lanes
+        pieces = step if isinstance(step, int) and 1 < step <= LONGEST_WRITE_STEP else lanes
         cycles += 3 * pieces / (1 if stage.is_running else max(1, estimate(extent(stage.over))))
     return cycles * passes / size if size else math.inf

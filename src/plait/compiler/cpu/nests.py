@@ -78,9 +78,14 @@ class Loops(Nest):
     vector: Var | None
     lanes: int
     unroll: int
+    blocked: Var | None = None
+    """An axis of which `block` steps are done side by side, to share their loads or the folding of their vectors."""
+    block: int = 1
+    inner: Var | None = None
+    """If the blocked axis is the vector's: the short axis after it, whose rows lie end to end in the lanes."""
 
     def wishes(self, axis: Var) -> tuple[int, int]:
-        multiple = self.lanes * self.unroll if axis is self.vector else 1
+        multiple = self.block if axis is self.blocked else self.lanes * self.unroll if axis is self.vector else 1
         return multiple, 8 * multiple if self.crosses else multiple
 
 

@@ -28,7 +28,7 @@ class Compiled:
         self.graph, self._target, self._pool, self._is_strided = simplify(graph), host(), threads, bool(strides)
         if (real := split_complex(self.graph)) is not self.graph:
             self.graph, strides = simplify(real), packed_strides(graph, strides)
-        lowered = lower(self.graph, reusable, strides)
+        lowered = lower(self.graph, reusable, strides, inlines=True)
         steps = fuse(schedule(lowered.steps, self._target), set(lowered.outputs), self._target, threads.threads)
         self.program = dataclasses.replace(lowered, steps=steps)
         self.program.verify()

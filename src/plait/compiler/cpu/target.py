@@ -33,6 +33,10 @@ class Target:
         """Whether it has instructions between float16 and float32. Without them LLVM calls code that may be absent."""
         return self.triple.startswith(("aarch64", "arm64")) or "+f16c" in self.features or self.cpu == "x86-64-v3"
 
+    @property
+    def has_mask_registers(self) -> bool:
+        return self.vector_bytes == 64
+
     def source(self, module: Module) -> str:
         bits = 8 * self.vector_bytes
         return module.text(

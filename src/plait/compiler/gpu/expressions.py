@@ -124,7 +124,7 @@ class DeviceEmitter(Emitter):
     def _pointers(self, buffer: Buffer, offset: Dim, lanes: int) -> tuple[list[str], int]:
         """One pointer and its alignment if the lanes are neighbours in memory, else a pointer for each."""
         size = buffer.dtype.itemsize
-        if self._step(offset, lanes) != 1:
+        if lanes > 1 and self.lanes.var and dims.stride(offset, self.lanes.var) != 1:
             places = self._in_each_lane(offset - self.starts[buffer], lanes)
             return [self.f.at(self.pointers[buffer], place, memory_type(buffer.dtype)) for place in places], size
         factors = [lanes, *dims.terms(dims.substitute(offset, {self.lanes.var: 0}) if lanes > 1 else 0).values()]

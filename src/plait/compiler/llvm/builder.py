@@ -100,7 +100,7 @@ class Function:
         if mask is None:
             self.do(f"store {kind} {value}, ptr {pointer}, align {_alignment(kind)}")
         elif mask == self.first_lanes(1, parts_of(kind)[1]):  # LLVM 22 would store a truncated lane at its old width
-            self.store(parts_of(kind)[0], self.op(f"extractelement {kind} {value}, i64 0"), pointer)
+            self.store(parts_of(kind)[0], self.part(kind, value, 0, 1), pointer)
         else:
             arguments = (kind, value), (f"ptr align {_alignment(kind)}", pointer), (flags_for(kind), mask)
             self.call("void", f"llvm.masked.store.{mangled(kind)}.p0", *arguments)
@@ -138,7 +138,25 @@ class Function:
         return self.op(f"select i1 {condition}, {kind} {yes}, {kind} {no}")
 
     def shuffle(self, kind: str, a: str, b: str, lanes: Sequence[int]) -> str:
-        return self.op(f"shufflevector {kind} {a}, {kind} {b}, <{len(lanes)} x i32> {vector_of('i32', lanes)}")
+        """A lane of -1 may hold anything. One lane comes as a scalar."""
+        if len(lanes) == 1:
+            return self.part(kind, a, lanes[0], 1)
+        places = vector_of("i32", lanes).replace("-1", "poison")
+        return self.op(f"shufflevector {kind} {a}, {kind} {b}, <{len(lanes)} x i32> {places}")
+
+    def part(self, kind: str, value: str, start: int, count: int) -> str:
+        """Some neighbouring lanes of a vector."""
+        if count == parts_of(kind)[1]:
+            return value
+        if count == 1:
+            return self.op(f"extractelement {kind} {value}, i64 {start}")
+        return self.shuffle(kind, value, "poison", range(start, start + count))
+
+    def both(self, a: str, b: str, lanes: int = 1) -> str:
+        return self.op(f"and {vector('i1', lanes)} {a}, {b}")
+
+    def any(self, flags: str, lanes: int) -> str:
+        return flags if lanes == 1 else self.call("i1", f"llvm.vector.reduce.or.v{lanes}i1", (f"<{lanes} x i1>", flags))
 
     def splat(self, scalar: str, value: Int, lanes: int) -> str:
         if not str(value).startswith("%"):

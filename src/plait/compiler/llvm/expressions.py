@@ -1,5 +1,6 @@
 """Emits expressions and indices, on scalars or along one loop variable as vectors."""
 
+import operator
 import struct
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -11,10 +12,7 @@ from plait.base.dims import Atom, Dim, Least, Quotient, Var
 from plait.base.dtypes import DType
 from plait.base.expr import Expr, Lookup
 from plait.base.loops import Combine, neutral
-from plait.compiler.llvm.builder import Function, Int, flags_for, mangled, vector, vector_of
-
-SHORT_STEPS = (2, 3, 4)
-"""The strides at which a vector moves as a block of memory, which is far quicker than a gather or a scatter."""
+from plait.compiler.llvm.builder import Function, Int, flags_for, vector, vector_of
 
 _INTRINSICS = {"sqrt": "sqrt", "fma": "fma", "abs": "fabs", "copysign": "copysign"}
 _INTRINSICS |= {"floor": "floor", "ceil": "ceil", "trunc": "trunc", "rint": "roundeven"}
@@ -70,6 +68,14 @@ class Lanes:
     var: Var | None = None
     count: int = 1
     mask: str | None = None
+    steps: Int | None = None
+    """How many values of `var` are real, if those are the first."""
+    inner: Var | None = None
+    """An axis that lies whole within the lanes, once for each value of `var`."""
+
+    @property
+    def row(self) -> int:
+        return int(self.inner.extent) if self.inner else 1
 
 
 class Emitter:
@@ -101,7 +107,11 @@ class Emitter:
                     stack += [*_needed(each), *map(_clamped, expr.lookups(each.position))]
 
     def width(self, unknowns: frozenset[Atom]) -> int:
-        return self.lanes.count if self.lanes.var in unknowns else 1
+        return self.lanes.count if self.lanes.var in unknowns or self.lanes.inner in unknowns else 1
+
+    def real(self, flags: str) -> str:
+        """The flags of a whole vector, without those of lanes that are masked."""
+        return self.f.both(flags, self.lanes.mask, self.lanes.count) if self.lanes.mask else flags
 
     def value(self, root: Expr, lanes: int | None = None) -> str:
         """The register that holds `root`, spread over `lanes` if it is a scalar."""
@@ -150,11 +160,8 @@ class Emitter:
     def _rarely(self, node: Expr, lanes: int) -> str:
         f, kind = self.f, vector(register_type(node.dtype), lanes)
         flags, usual = self.value(node.args[0], lanes), self.value(node.args[2], lanes)
-        result, needed = f.variable(kind, usual), flags
-        if lanes > 1:
-            real = f.op(f"and {flags_for(kind)} {flags}, {self.lanes.mask}") if self.lanes.mask else flags
-            needed = f.call("i1", f"llvm.vector.reduce.or.v{lanes}i1", (flags_for(kind), real))
-        with f.when(needed, unlikely=True), self.scope({}):
+        result = f.variable(kind, usual)
+        with f.when(f.any(self.real(flags) if lanes > 1 else flags, lanes), unlikely=True), self.scope({}):
             slow = self.value(node.args[1], lanes)
             result.set(f.op(f"select {flags_for(kind)} {flags}, {kind} {slow}, {kind} {usual}"))
         return result.get()
@@ -211,73 +218,35 @@ class Emitter:
 
     def _indices(self, position: Dim) -> str:
         """An index in every lane."""
-        f, var, lanes = self.f, self.lanes.var, self.lanes.count
-        assert var is not None
-        if position == var.dim:
-            return f.op(
-                f"add <{lanes} x i64> {f.splat('i64', self.index(position), lanes)}, {vector_of('i64', range(lanes))}"
-            )
-        varying = {term: n for term, n in dims.sorted_terms(position) if any(var in atom.unknowns for atom in term)}
+        f, lanes, row = self.f, self.lanes.count, self.lanes.row
+        moving = {
+            var: step for var, step in ((self.lanes.var, operator.floordiv), (self.lanes.inner, operator.mod)) if var
+        }
+        for var, step in moving.items():
+            if position == var.dim:
+                steps = vector_of("i64", [step(lane, row) for lane in range(lanes)])
+                return f.op(f"add <{lanes} x i64> {f.splat('i64', self.index(position), lanes)}, {steps}")
+        varying = {term: n for term, n in dims.sorted_terms(position) if any(a.unknowns & moving.keys() for a in term)}
         result = expr.index(position - dims.from_terms(varying))
         for term, factor in varying.items():
-            part = expr.index(dims.product(atom.dim for atom in term if var not in atom.unknowns) * factor)
+            part = expr.index(dims.product(atom.dim for atom in term if atom.unknowns.isdisjoint(moving)) * factor)
             for atom in term:
-                if var in atom.unknowns:
+                if not atom.unknowns.isdisjoint(moving):
                     part = _as_expr(atom) if part is expr.index(1) else part * _as_expr(atom)
             result = result + part
         return self.value(result, lanes)
-
-    def _step(self, offset: Dim, lanes: int) -> Dim | None:
-        return 1 if lanes == 1 or self.lanes.var is None else dims.stride(offset, self.lanes.var)
-
-    def _scattered(self, buffer: Any, offset: Dim, lanes: int) -> tuple[str, tuple[str, str], tuple[str, str]]:
-        """The suffix, pointers and mask of a gather or scatter."""
-        scalar, offsets = memory_type(buffer.dtype), self.value(expr.index(offset), lanes)
-        pointers = self.f.op(f"getelementptr {scalar}, ptr {self.pointers[buffer]}, <{lanes} x i64> {offsets}")
-        mask = (f"<{lanes} x i1>", self.lanes.mask or "splat (i1 1)")
-        return f"{mangled(vector(scalar, lanes))}.v{lanes}p0", (f"<{lanes} x ptr> align 1", pointers), mask
 
     def address(self, buffer: Any, offset: Dim) -> str:
         return self.f.at(self.pointers[buffer], self.index(offset), memory_type(buffer.dtype))
 
     def load(self, buffer: Any, offset: Dim, lanes: int) -> str:
-        f, kind = self.f, vector(memory_type(buffer.dtype), lanes)
-        step, mask = self._step(offset, lanes), self.lanes.mask if lanes > 1 else None
-        if step == 1:
-            value = f.load(kind, self.address(buffer, offset), mask)
-        elif step == -1 and mask is None:
-            value = f.shuffle(
-                kind, f.load(kind, self.address(buffer, offset - (lanes - 1))), "poison", range(lanes)[::-1]
-            )
-        elif step in SHORT_STEPS and mask is None:
-            width = lanes << (int(step) - 1).bit_length()
-            wide, reach = vector(memory_type(buffer.dtype), width), (lanes - 1) * int(step) + 1
-            block = f.load(wide, self.address(buffer, offset), f.first_lanes(reach, width))
-            value = f.shuffle(wide, block, "poison", range(0, reach, step))
-        else:
-            suffix, *arguments = self._scattered(buffer, offset, lanes)
-            value = f.call(kind, f"llvm.masked.gather.{suffix}", *arguments, (kind, "zeroinitializer"))
-        return f.compare("ne", value, "zeroinitializer", kind) if buffer.dtype is dtypes.bool_ else value
-
-    def store(self, buffer: Any, offset: Dim, value: str, lanes: int) -> None:
-        kind = vector(memory_type(buffer.dtype), lanes)
-        if buffer.dtype is dtypes.bool_:
-            value = self.convert(value, dtypes.bool_, dtypes.uint8, lanes)
-        step = self._step(offset, lanes)
-        if step == 1:
-            self.f.store(kind, value, self.address(buffer, offset), self.lanes.mask if lanes > 1 else None)
-        elif isinstance(step, int) and step in SHORT_STEPS and self.lanes.mask is None:
-            places = range(lanes << (step - 1).bit_length())
-            spread = self.f.shuffle(kind, value, "poison", [min(place // step, lanes - 1) for place in places])
-            mask = vector_of("i1", [int(place % step == 0 and place < lanes * step) for place in places])
-            self.f.store(vector(memory_type(buffer.dtype), len(places)), spread, self.address(buffer, offset), mask)
-        else:
-            suffix, *arguments = self._scattered(buffer, offset, lanes)
-            self.f.call("void", f"llvm.masked.scatter.{suffix}", (kind, value), *arguments)
+        """Each kind of processor has its own ways to reach memory."""
+        raise NotImplementedError
 
 
 def _needed(node: Expr) -> tuple[Expr, ...]:
-    return node.args[::2] if node.op == "rarely" else node.args
+    """The arguments that are always computed."""
+    return node.args[::2] if node.op == "rarely" else node.args[1:2] if node.op == "guarded" else node.args
 
 
 def _least(a: Expr, b: Expr) -> Expr:

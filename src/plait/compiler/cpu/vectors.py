@@ -1,0 +1,141 @@
+"""What a CPU's expressions need: vectors that move as blocks of memory where they can, and guarded loads."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from plait.base import dims, dtypes, expr
+from plait.base.dims import Dim
+from plait.base.expr import Expr
+from plait.compiler.cpu.target import Target
+from plait.compiler.llvm.builder import Function, Int, flags_for, mangled, parts_of, vector, vector_of
+from plait.compiler.llvm.expressions import Emitter, memory_type, register_type
+
+LONGEST_READ_STEP, LONGEST_WRITE_STEP = 9, 4
+"""Up to these strides a vector moves as a block of memory, which is far quicker than a gather or a scatter."""
+
+
+class VectorEmitter(Emitter):
+    def __init__(self, f: Function, pointers: Mapping[Any, str], atoms: Mapping[Any, Int], target: Target) -> None:
+        super().__init__(f, pointers, atoms)
+        self.target = target
+        self.neighbours: set[Expr] = set()
+        """Loads that are all safe to make. Those that interleave share one block."""
+
+    def _emit(self, node: Expr, lanes: int) -> str:
+        return self._guarded(node, lanes) if node.op == "guarded" else super()._emit(node, lanes)
+
+    def _guarded(self, node: Expr, lanes: int) -> str:
+        f, (inside, outside, *margins) = self.f, node.args
+        kind, narrowed = vector(register_type(node.dtype), lanes), self.lanes
+        usual = self.value(outside, lanes)
+        result = f.variable(kind, usual)
+        tests: dict[int, Expr] = {}
+        for margin in margins:
+            width = self.width(margin.unknowns)
+            tests[width] = tests[width] & (margin >= 0) if width in tests else margin >= 0
+        needed = self.value(tests.pop(1)) if 1 in tests else "true"
+        if tests:
+            flags = self.real(self.value(tests[lanes]))
+            narrowed, needed = (
+                dataclasses.replace(narrowed, mask=flags, steps=None),
+                f.both(needed, f.any(flags, lanes)),
+            )
+        with f.when(needed), self.scope({}, narrowed):
+            value = self.value(inside, lanes)
+            result.set(f.op(f"select {flags_for(kind)} {flags}, {kind} {value}, {kind} {usual}") if tests else value)
+        return result.get()
+
+    def _steps(self, offset: Dim, lanes: int) -> tuple[int, int] | None:
+        """How far the offset moves from one step of the lanes' variable to the next, and along their inner axis."""
+        var, inner = self.lanes.var, self.lanes.inner
+        if lanes == 1 or var is None:
+            return 1, 0
+        step, within = dims.stride(offset, var), dims.stride(offset, inner) if inner else 0
+        return (step, within) if isinstance(step, int) and isinstance(within, int) else None
+
+    def _is_contiguous(self, offset: Dim, lanes: int) -> bool:
+        return self._steps(offset, lanes) == ((self.lanes.row, 1) if lanes > 1 and self.lanes.inner else (1, 0))
+
+    def load(self, buffer: Any, offset: Dim, lanes: int) -> str:
+        f, kind, steps = self.f, vector(memory_type(buffer.dtype), lanes), self._steps(offset, lanes)
+        if self._is_contiguous(offset, lanes):
+            value = f.load(kind, self.address(buffer, offset), self.lanes.mask if lanes > 1 else None)
+        elif steps and self.lanes.inner:
+            value = self._read_rows(buffer, offset, *steps)
+        elif steps and abs(steps[0]) <= LONGEST_READ_STEP and self.lanes.steps is not None:
+            value = self._read_strided(buffer, offset, steps[0], self.lanes.steps)
+        else:
+            suffix, *arguments = self._scattered(buffer, offset, lanes)
+            value = f.call(kind, f"llvm.masked.gather.{suffix}", *arguments, (kind, "zeroinitializer"))
+        return f.compare("ne", value, "zeroinitializer", kind) if buffer.dtype is dtypes.bool_ else value
+
+    def _read_rows(self, buffer: Any, offset: Dim, step: int, within: int) -> str:
+        """For lanes that hold a fixed number of whole rows."""
+        assert isinstance(self.lanes.steps, int)
+        places = [row * step + n * within for row in range(self.lanes.steps) for n in range(self.lanes.row)]
+        low, reach = min(places), max(places) - min(places) + 1
+        kind = vector(memory_type(buffer.dtype), width := max(2, power_of_two(reach)))
+        block = self.f.load(kind, self.address(buffer, offset + low), self.f.first_lanes(reach, width))
+        return self.f.shuffle(
+            kind, block, "poison", [p - low for p in places] + [-1] * (self.lanes.count - len(places))
+        )
+
+    def _read_strided(self, buffer: Any, offset: Dim, step: int, real: Int) -> str:
+        f, lanes, size, scalar = self.f, self.lanes.count, abs(step), memory_type(buffer.dtype)
+        before = max(n for n in range(size) if not n or expr.load(buffer, offset - n) in self.neighbours)
+        first, width = offset - before, lanes * power_of_two(size)
+        last = max(n for n in range(size) if n == before or expr.load(buffer, first + n) in self.neighbours)
+        if (buffer, first, last) not in self._known:
+            mask = f.first_lanes(f.add(f.mul(f.sub(real, 1), size), last + 1), width)
+            if step < 0:  # the real lanes are at the block's end
+                end, ones = (lanes - 1) * size + last + 1, vector("i1", width)
+                unreal = f.op(f"xor {ones} {f.first_lanes(f.mul(f.sub(lanes, real), size), width)}, splat (i1 1)")
+                mask = f.op(f"and {ones} {unreal}, {f.first_lanes(end, width)}")
+            start = self.address(buffer, first + min(0, (lanes - 1) * step))
+            self._known[buffer, first, last] = f.load(vector(scalar, width), start, mask)
+        block: str = self._known[buffer, first, last]
+        while size % 2 == 0:  # halving is done once for all the neighbours, and takes fewer shuffles
+            block = f.shuffle(vector(scalar, width), block, "poison", range(before % 2, width, 2))
+            before, size, width = before // 2, size // 2, width // 2
+        places = range(before, before + lanes * size, size)
+        return f.shuffle(vector(scalar, width), block, "poison", places[::-1] if step < 0 else places)
+
+    def store(self, buffer: Any, offset: Dim, value: str, lanes: int) -> None:
+        f, scalar, real = self.f, memory_type(buffer.dtype), self.lanes.steps
+        kind, steps, mask = vector(scalar, lanes), self._steps(offset, lanes), self.lanes.mask if lanes > 1 else None
+        if buffer.dtype is dtypes.bool_:
+            value = self.convert(value, dtypes.bool_, dtypes.uint8, lanes)
+        if self._is_contiguous(offset, lanes):
+            if mask and isinstance(real, int) and not self.target.has_mask_registers:
+                self._write_first(kind, value, self.address(buffer, offset), real * self.lanes.row)
+            else:
+                f.store(kind, value, self.address(buffer, offset), mask)
+        elif steps and 1 < (step := steps[0]) <= LONGEST_WRITE_STEP and mask is None and not self.lanes.inner:
+            places = range(lanes * power_of_two(step))
+            spread = f.shuffle(kind, value, "poison", [min(place // step, lanes - 1) for place in places])
+            mask = vector_of("i1", [int(place % step == 0 and place < lanes * step) for place in places])
+            f.store(vector(scalar, len(places)), spread, self.address(buffer, offset), mask)
+        else:
+            suffix, *arguments = self._scattered(buffer, offset, lanes)
+            f.call("void", f"llvm.masked.scatter.{suffix}", (kind, value), *arguments)
+
+    def _write_first(self, kind: str, value: str, pointer: str, count: int) -> None:
+        """Without mask registers, a few plain stores are several times quicker than a masked one."""
+        f, scalar, start = self.f, parts_of(kind)[0], 0
+        while start < count:
+            size = 1 << (count - start).bit_length() - 1
+            f.store(vector(scalar, size), f.part(kind, value, start, size), f.at(pointer, start, scalar))
+            start += size
+
+    def _scattered(self, buffer: Any, offset: Dim, lanes: int) -> Sequence[Any]:
+        """The suffix, pointers and mask of a gather or scatter."""
+        scalar, offsets = memory_type(buffer.dtype), self.value(expr.index(offset), lanes)
+        pointers = self.f.op(f"getelementptr {scalar}, ptr {self.pointers[buffer]}, <{lanes} x i64> {offsets}")
+        mask = (f"<{lanes} x i1>", self.lanes.mask or "splat (i1 1)")
+        return f"{mangled(vector(scalar, lanes))}.v{lanes}p0", (f"<{lanes} x ptr> align 1", pointers), mask
+
+
+def power_of_two(count: int) -> int:
+    """The least one that is not below `count`."""
+    return 1 << (count - 1).bit_length()

@@ -1,0 +1,87 @@
+"""Loop forms that cost less where their elements are used than as a buffer of their own."""
+
+import functools
+import itertools
+from collections.abc import Callable
+from typing import TypeAlias
+
+from plait.base import dims, expr
+from plait.base.dims import Dim, Shape, Var, estimate
+from plait.base.expr import Expr
+from plait.base.loops import Loops, Write
+from plait.compiler.program import cost_of, extent
+from plait.compiler.sharing import is_cheap
+
+Element: TypeAlias = Callable[[Shape], Expr]
+
+FEW_TERMS = 9
+_MOST_WORK = 160  # in one element, since compile time follows it
+_FEW_RESULTS = 16  # too few to fill vectors, which then do better along the terms
+_FEW_BLOCKS = 5
+
+_COMBINE: dict[str, Callable[[Expr, Expr], Expr]] = {
+    "add": Expr.__add__,
+    "mul": Expr.__mul__,
+    "max": lambda a, b: expr.select(a < b, b, a),
+    "min": lambda a, b: expr.select(b < a, b, a),
+}
+
+
+def short_reduction(loops: Loops) -> Element | None:
+    """A reduction of few terms, with those written out."""
+    write, *others = loops.writes
+    terms = extent(write.over)
+    if others or not write.combine or not isinstance(terms, int) or not 2 <= terms <= FEW_TERMS:
+        return None
+    is_running = any(var.dim in write.index for var in write.over)
+    work = terms * sum(map(cost_of, expr.walk([write.value])))
+    if is_running or work > _MOST_WORK or estimate(extent(write.axes)) < _FEW_RESULTS:
+        return None
+
+    def element(index: Shape) -> Expr:
+        result = {var: index[write.index.index(var.dim)] for var in write.axes}
+        steps = itertools.product(*[range(var.extent) for var in write.over])
+        values = [expr.substitute(write.value, result | dict(zip(write.over, step, strict=True))) for step in steps]
+        total = functools.reduce(_COMBINE[str(write.combine)], values)
+        total = total + 0 if write.combine == "add" else total  # a sum is never -0.0
+        return loops.finish(total) if loops.finish else total
+
+    return element
+
+
+def bordered(loops: Loops, shape: Shape) -> Element | None:
+    """Blocks that are cheap to read and make up the whole, of which one is the most, as in padding and rolling."""
+    writes = sorted((w for w in loops.writes if extent(w.axes) != 0), key=lambda w: estimate(extent(w.axes)))
+    sizes = [extent(write.axes) for write in writes]
+    if loops.finish or not 2 <= len(writes) <= _FEW_BLOCKS or dims.total(sizes) != dims.product(shape):
+        return None
+    if 4 * estimate(sizes[-1]) < 3 * estimate(dims.product(shape)):
+        return None
+    if not all(_is_block(write) and is_cheap(write.value, size) for write, size in zip(writes, sizes, strict=True)):
+        return None
+
+    def element(index: Shape) -> Expr:
+        result = writes[0].value if writes[0].value.op == "const" else expr.constant(0, loops.dtype)
+        for write in writes:
+            places, margins = _locate(write, index, shape)
+            result = expr.guarded(margins, expr.substitute(write.value, places), result)
+        return result
+
+    return element
+
+
+def _is_block(write: Write) -> bool:
+    steps = [dims.stride(position, var) for position in write.index for var in write.axes]
+    return not (write.over or write.update) and set(steps) <= {0, 1} and steps.count(1) == len(write.axes)
+
+
+def _locate(write: Write, index: Shape, shape: Shape) -> tuple[dict[Var, Dim], list[Dim]]:
+    """The point of a block's loops that writes to `index`, and how far that is inside each edge that is not outer."""
+    places: dict[Var, Dim] = {}
+    margins: list[Dim] = []
+    for wanted, written, size in zip(index, write.index, shape, strict=True):
+        var = next((var for var in write.axes if var in dims.unknowns(written)), None)
+        start, count = (written - var.dim, var.extent) if var else (written, 1)
+        places |= {var: wanted - start} if var else {}
+        margins += [wanted - start] * (start != 0) + [start + count - 1 - wanted] * (start + count != size)
+    return places, margins

@@ -1,0 +1,165 @@
+"""Each way that plain loops are scheduled, on whole numbers so that NumPy's answer is exact."""
+
+import ctypes
+import mmap
+import sys
+
+import numpy as np
+import pytest
+from numpy.lib.stride_tricks import sliding_window_view
+from random_programs import assert_same
+
+import plait as pt
+from plait.base.errors import InvalidArgument
+from plait.compiler.cpu import target
+
+
+@pytest.fixture(params=["", "avx2"], ids=["host", "avx2"], autouse=True)
+def level(request, monkeypatch):
+    monkeypatch.setenv("PLAIT_CPU", request.param)
+    try:
+        target.host()
+    except InvalidArgument:
+        pytest.skip("this processor has no AVX2")
+
+
+def fenced(array, at_end):
+    """A copy beside memory that cannot be read, so that a load which strays kills the process."""
+    if sys.platform == "win32":
+        return array
+    inside = -(-array.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
+    room = np.frombuffer(mmap.mmap(-1, inside + 2 * mmap.PAGESIZE), np.uint8)
+    for start in (0, mmap.PAGESIZE + inside):
+        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(room.ctypes.data + start), mmap.PAGESIZE, 0) == 0
+    start = mmap.PAGESIZE + (inside - array.nbytes) * at_end
+    copy = room[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
+    copy[...] = array
+    return copy
+
+
+def draw(shape, dtype):
+    return np.random.default_rng(shape).integers(-3, 4, shape).astype(dtype)
+
+
+def agree(program, *arrays, signature=None):
+    """`program(xp, *arrays)` gives a list."""
+    compiled = pt.function(lambda *xs: program(pt, *xs), signature=signature)
+    with np.errstate(all="ignore"):
+        expected = program(np, *arrays)
+    for at_end in (False, True):
+        results = compiled(*[pt.asarray(fenced(array, at_end), copy=False) for array in arrays])
+        for number, (actual, wanted) in enumerate(zip(results, expected, strict=True)):
+            assert_same(actual.numpy(), np.asarray(wanted), f"result {number}")
+
+
+def windows(xp, x, size, step, axis):
+    if xp is pt:
+        return pt.nn.sliding_windows(x, size, step, axis=axis)
+    return sliding_window_view(x, size, axis).take(range(0, x.shape[axis] - size + 1, step), axis)
+
+
+def with_borders(xp, x):
+    around, wide = xp.pad(x, 1), xp.pad(x, ((2, 1), (0, 3)), constant_values=2)
+    return [
+        around[:-2, 1:-1] + around[2:, 1:-1] - around[1:-1, :-2] * around[1:-1, 2:] + around[2:, 2:],
+        wide[::-1, ::2] * 2,
+        xp.reshape(wide, (-1,))[3:] + 1,
+        xp.roll(x, 1, axis=1) - xp.roll(x, -2, axis=0),
+        xp.max(xp.roll(x, 1, axis=1) - x, axis=1),
+        xp.pad(x, ((0, 0), (1, 1)), mode="edge")[:, 2:] + x,
+        xp.max(windows(xp, windows(xp, around, 3, 2, 0), 3, 2, 1), axis=(2, 3)),
+        xp.min(windows(xp, wide, 11, 1, 0), axis=2),
+    ]
+
+
+@pytest.mark.parametrize(("shape", "dtype"), [((23, 21), "int8"), ((40, 203), "float32"), ((301, 130), "int64")])
+def test_borders_are_read_where_they_lie(shape, dtype):
+    agree(with_borders, draw(shape, dtype))
+
+
+def test_borders_of_named_sizes():
+    def program(xp, x):
+        around = xp.pad(x, 1)
+        return [around[:-2, 1:-1] - around[1:-1, 2:], xp.sum(around * 2, axis=1)]
+
+    for shape in [(0, 3), (3, 0), (1, 1), (5, 150)]:
+        agree(program, draw(shape, "float32"), signature=[pt.Spec(("m", "n"), pt.float32)])
+
+
+def test_padding_that_is_only_sliced_is_never_made():
+    lowered = pt.function(lambda x: (p := pt.pad(x, 1))[2:, 2:] + p[:-2, :-2]).lower(pt.zeros((50, 60)))
+    assert [len(kernel.nests) for kernel in lowered.kernels] == [1]
+
+
+@pytest.mark.parametrize(("size", "step", "channels"), [(3, 1, 40), (3, 2, 7), (5, 1, 16)])
+def test_depthwise_convolution(size, step, channels):
+    def program(xp, x, w):
+        if xp is pt:
+            return [pt.nn.conv2d(x, w, step, size // 2, groups=channels)]
+        padded = np.pad(x, [(0, 0), (size // 2,) * 2, (size // 2,) * 2, (0, 0)])
+        return [np.einsum("nhwcij,ijc->nhwc", windows(np, windows(np, padded, size, step, 1), size, step, 2), w[:, :, 0])]
+
+    agree(program, draw((2, 29, 31, channels), "float32"), draw((size, size, 1, channels), "float32"))
+
+
+@pytest.mark.parametrize(("length", "dtype"), [(45, "float32"), (1003, "float64"), (1500, "int16"), (20011, "int32")])
+def test_strided_reads(length, dtype):
+    def program(xp, x):
+        n = len(x) // 6 * 6
+        alone = [x[start::step] * 2 for start, step in [(0, 2), (1, 3), (0, 8), (-1, -1), (-1, -2), (-2, -5)]]
+        return [*alone, x[:n:2] - x[1:n:2], x[:n:6] + x[3:n:6] * x[5:n:6], x[n - 1 :: -3] - x[n - 3 :: -3]]
+
+    agree(program, draw((length,), dtype))
+
+
+@pytest.mark.parametrize(
+    ("length", "dtype"),
+    [(2, "float64"), (3, "float32"), (5, "int8"), (8, "int64"), (10, "float32"), (20, "int32"), (77, "float32")],
+)
+def test_short_rows(length, dtype):
+    def program(xp, x, row):
+        places = xp.astype(xp.arange(length), x.dtype)
+        totals = [xp.sum(x * row, axis=1, dtype=x.dtype), xp.any(x > 2, axis=1), xp.argmin(x, axis=1)]
+        return [(x - row[::-1]) * x[:, :1], x > places, x - xp.max(x, axis=1, keepdims=True), *totals]
+
+    agree(program, draw((1237, length), dtype), draw((length,), dtype))
+
+
+@pytest.mark.parametrize(("points", "centres", "width"), [(37, 70, 13), (203, 9, 3), (10, 6, 2500)])
+def test_reductions_that_share_loads(points, centres, width):
+    def program(xp, a, b):
+        gaps = a[:, None] - b
+        return [xp.sum(gaps * gaps, axis=2), xp.max(gaps, axis=1), a @ b[0]]
+
+    agree(program, draw((points, width), "float32"), draw((centres, width), "float32"))
+
+
+def test_a_row_has_the_same_sum_wherever_it_lies():
+    rows = np.tile(np.random.default_rng(0).standard_normal(77, np.float32), (1001, 1))
+    assert len(set(pt.function(lambda x: pt.sum(x, axis=1))(pt.asarray(rows)).numpy())) == 1
+
+
+@pytest.mark.parametrize(("shape", "dtype"), [((1, 1001), "float32"), ((9, 37), "float64"), ((3, 300), "int64")])
+def test_running_sums(shape, dtype):
+    x = draw(shape, dtype)
+    x[0, :20] = -0.0
+    agree(lambda xp, x: [xp.cumulative_sum(each, axis=1) for each in (x, x[:, ::-1])], x)
+
+
+def test_a_running_sum_of_positive_numbers_never_falls():
+    rng = np.random.default_rng(0)
+    x = rng.random(5000) * (rng.random(5000) < 0.5)
+    assert np.diff(pt.function(pt.cumulative_sum)(pt.asarray(x)).numpy()).min() == 0
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint16", "int32", "uint32", "int64", "uint64"])
+def test_integer_division(dtype):
+    low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
+    rng = np.random.default_rng(0)
+    a, b = rng.integers(low, high, (2, 999), dtype) >> rng.integers(0, high.bit_length(), (2, 999)).astype(dtype)
+    a[:2], a[500:] = (low, high), a[500:] >> high.bit_length() // 4
+
+    def program(xp, a, b):
+        return [each for divisor in (1, 7, 64, high, b) for each in (a // divisor, a % divisor)]
+
+    agree(program, a, b)
