@@ -3,9 +3,11 @@
 import importlib
 import os
 import re
+import time
 from typing import Any
 
 __version__ = "0.1.0"
+_IMPORTED_NS = time.time_ns()
 
 with open(os.path.join(os.path.dirname(__file__), "__init__.pyi"), encoding="utf-8") as _stub:
     _HOMES = {

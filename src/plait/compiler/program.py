@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 from plait.base import dims, expr
 from plait.base.cache import cached_property
@@ -180,6 +180,9 @@ class LibraryCall(Step):
         return f"{self.writes} = {self.node.op.name}{self.reads}"
 
 
+HostStep: TypeAlias = Raise | LibraryCall
+
+
 @dataclass(frozen=True, eq=False)
 class Control(Step):
     """A step that holds other steps. They use `operands`, and fill `results`, perhaps through parts of them."""
@@ -228,6 +231,11 @@ class Program:
     outputs: tuple[Buffer, ...]
     symbols: tuple[Symbol, ...]
     """The sizes that the caller gives."""
+
+    @property
+    def host_steps(self) -> list[HostStep]:
+        """The steps that need Python."""
+        return [step for step in all_steps(self.steps) if isinstance(step, HostStep)]
 
     def verify(self) -> None:
         """Raise `Internal` if a step reads what nothing has written, or writes to an input."""

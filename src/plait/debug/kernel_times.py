@@ -33,11 +33,10 @@ class KernelTime(NamedTuple):
 
 
 class _Writer(emit_program._Writer):
-    def __init__(self, compiled: Compiled, table: np.ndarray, threads: int) -> None:
+    def __init__(self, compiled: Compiled, threads: int) -> None:
         super().__init__(compiled.program, host(), threads)
         self.numbers = {kernel: number for number, kernel in enumerate(compiled.kernels)}
         self.module.declarations["times"] = "@times = external global i64"
-        self.imports |= {"times": table.ctypes.data, "clock_now": ctypes.cast(_clock, ctypes.c_void_p).value or 0}
 
     def _launch(self, e: Emitter, kernel: Kernel) -> None:
         f = e.f
@@ -56,10 +55,14 @@ class Timed(Native):
 
     def __init__(self, graph: Graph, device: Device) -> None:
         super().__init__(device, graph, {})
-        self._compiled = compiled = super().compile()
+        build = super().compile()
+        self._compiled = compiled = build.passes()
         self._table, self._lock = np.zeros((len(compiled.kernels) + 1, 3), np.int64), threading.RLock()
-        compiled.emitted = _Writer(compiled, self._table, self.pool.threads).write()
-        self._variant = self._caller(compiled)
+        compiled.emitted = _Writer(compiled, self.pool.threads).write()
+        imports = {"times": self._table.ctypes.data, "clock_now": ctypes.cast(_clock, ctypes.c_void_p).value or 0}
+        build.binary = compiled.binary()
+        build.library = build.binary.code.link(imports)
+        self._variant = self._caller(build)
 
     def measure(self, inputs: Sequence[Value]) -> tuple[Values, list[KernelTime]]:
         given: list[Any] = [x if x.payload.flags.c_contiguous else self.device.compact(x) for x in inputs]

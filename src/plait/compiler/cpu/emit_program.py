@@ -2,6 +2,8 @@
 
 The entry point takes the pool, the host function, then the data of the inputs, the outputs, the symbols' sizes if
 there are any, and the arena if it is too large for the stack. It gives false if Python has an exception pending.
+The host function gets a position in the program's `host_steps`, and the address of that step's pointers and then the
+symbols' sizes.
 """
 
 from collections.abc import Hashable
@@ -11,15 +13,14 @@ from plait.base import dims, dtypes
 from plait.base.dims import Dim, Symbol
 from plait.compiler import memory
 from plait.compiler.cpu import emit_nest, fetch_queue, gemm, prefetch, transposer
+from plait.compiler.cpu.binary import POLL
 from plait.compiler.cpu.nests import Nest, Pack, Product, Transpose
 from plait.compiler.cpu.target import Target
 from plait.compiler.cpu.tiling import Kernel
 from plait.compiler.llvm.builder import Function, Int, Module
 from plait.compiler.llvm.expressions import Emitter, memory_type
-from plait.compiler.program import PASSED, Branch, Buffer, LibraryCall, Loop, Program, Raise, Step, all_steps
-
-POLL = -1
-"""What a loop passes to the host function now and then, so that Python can handle signals."""
+from plait.compiler.llvm.jit import Unit
+from plait.compiler.program import PASSED, Branch, Buffer, HostStep, LibraryCall, Loop, Program, Raise, Step, all_steps
 
 _STACK_BYTES = 1 << 13
 _POLL_CYCLES = 50_000_000
@@ -28,11 +29,8 @@ _POLL_CYCLES = 50_000_000
 @dataclass(frozen=True)
 class Emitted:
     module: Module
-    imports: dict[str, int]
+    imports: dict[str, Unit]
     arena_bytes: Dim
-    """0 if the caller need not give one. If it does, its first byte becomes 1 when the program has finished."""
-    host_steps: list[Raise | LibraryCall]
-    """The host function gets a position here, and the address of that step's pointers and then the symbols' sizes."""
 
 
 def emit(program: Program, target: Target, threads: int) -> Emitted:
@@ -76,8 +74,8 @@ class _Writer:
         scratch = {size * (1 if kernel.chunks == 1 else threads): None for kernel, (_, size) in self.scratch.items()}
         self.size = memory.ALIGNMENT + self.arena.size + dims.ceiling(scratch)
         self.functions: dict[Hashable, str] = {}
-        self.imports: dict[str, int] = {}
-        self.host_steps: list[Raise | LibraryCall] = []
+        self.imports: dict[str, Unit] = {}
+        self.requests = {step: n for n, step in enumerate(program.host_steps)}
 
     def write(self) -> Emitted:
         program = self.program
@@ -99,7 +97,7 @@ class _Writer:
         self._block(f, program.steps)
         f.store("i8", 1, arena)
         f.leave("i1 1")
-        return Emitted(self.module, self.imports, 0 if on_stack else self.size, self.host_steps)
+        return Emitted(self.module, self.imports, 0 if on_stack else self.size)
 
     def _slot(self, f: Function, symbol: Symbol) -> str:
         return f.at("%frame", 2 + self.symbols.index(symbol), "i64")
@@ -155,14 +153,13 @@ class _Writer:
                 self.patience.set(_POLL_CYCLES)
                 self._ask_host(f, POLL, "null")
 
-    def _call_host(self, e: Emitter, step: Raise | LibraryCall) -> None:
+    def _call_host(self, e: Emitter, step: HostStep) -> None:
         values: list[tuple[str, Int]] = [("ptr", self._address(e, buffer)) for buffer in step.reads + step.writes]
         values += [("i64", e.index(symbol.dim)) for symbol in self.program.symbols]
         table = e.f.reserve(f"[{len(values)} x i64]")
         for n, (kind, value) in enumerate(values):
             e.f.store(kind, value, e.f.at(table, n, "i64"))
-        self._ask_host(e.f, len(self.host_steps), table)
-        self.host_steps.append(step)
+        self._ask_host(e.f, self.requests[step], table)
 
     def _ask_host(self, f: Function, request: int, table: str) -> None:
         host = f.load("ptr", f.at("%arguments", 1, "ptr"))

@@ -12,6 +12,7 @@ from plait.compiler.cpu import fetch_queue, transposer
 from plait.compiler.cpu.target import Target
 from plait.compiler.llvm.builder import Function, Int, Module, vector
 from plait.compiler.llvm.expressions import register_type
+from plait.compiler.llvm.jit import Unit
 
 
 class Panels(IntEnum):
@@ -29,15 +30,15 @@ def tile_shape(target: Target, dtype: DType) -> tuple[int, int]:
 
 
 @cache
-def routines(target: Target, dtype: DType) -> dict[str, int]:
-    """The addresses of `gemm.<dtype>` and `pack.<dtype>`."""
+def routines(target: Target, dtype: DType) -> dict[str, Unit]:
+    """`gemm.<dtype>` and `pack.<dtype>`."""
     writer = _Writer(target, dtype)
     writer.pack()
     for vectors in range(1, writer.width // writer.lanes + 1):
         writer.panel(vectors)
     writer.gemm()
     imports = transposer.routines(target, dtype.itemsize)
-    return target.link(writer.module, [f"gemm.{dtype}", f"pack.{dtype}"], imports).keep_forever().addresses
+    return target.routines(writer.module, [f"gemm.{dtype}", f"pack.{dtype}"], imports)
 
 
 def _parameters(names: str) -> list[tuple[str, str]]:

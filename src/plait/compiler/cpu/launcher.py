@@ -4,9 +4,10 @@ import struct
 from collections.abc import Callable
 from functools import cache
 
-from plait.base.builtin import FAST_CALL, builtin, python_symbols
+from plait.base.builtin import FAST_CALL, builtin
 from plait.compiler.cpu.target import host
 from plait.compiler.llvm.builder import Module
+from plait.compiler.llvm.jit import Unit
 
 _HEAD = object.__basicsize__
 _ARRAY_DATA, _ARRAY_FLAGS, _C_CONTIGUOUS = _HEAD, _HEAD + 48, 1  # NumPy's PyArrayObject, which is a stable ABI
@@ -15,19 +16,16 @@ _BYTES_DATA = bytes.__basicsize__ - 1
 
 def launcher(entry: int, pool: int, checked: int, releases_gil: bool) -> Callable[..., bool]:
     """`launch(host, *arrays)`. It gives False, without running, unless the first `checked` arrays are contiguous."""
-    return builtin(routines()["launch"], FAST_CALL, struct.pack("4q", entry, pool, checked, releases_gil))
+    address = routines()["launch"].address("launch")
+    return builtin(address, FAST_CALL, struct.pack("4q", entry, pool, checked, releases_gil))
 
 
 @cache
-def routines() -> dict[str, int]:
+def routines() -> dict[str, Unit]:
     module = Module()
     _write_launch(module)
     _write_call_host(module)
-    imports = python_symbols(
-        *["PyBool_FromLong", "PyEval_SaveThread", "PyEval_RestoreThread", "PyGILState_Ensure", "PyGILState_Release"],
-        *["PyLong_FromLongLong", "PyObject_Vectorcall", "Py_DecRef"],
-    )
-    return host().link(module, ["launch", "call_host"], imports).keep_forever().addresses
+    return host().routines(module, ["launch", "call_host"])
 
 
 def _write_launch(module: Module) -> None:

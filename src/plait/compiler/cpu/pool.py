@@ -15,9 +15,10 @@ from functools import cache, partial
 
 import numpy as np
 
-from plait.base.builtin import keep_forever, python_symbols
+from plait.base.builtin import keep_forever
 from plait.compiler.cpu.target import host
 from plait.compiler.llvm.builder import Function, Int, Module
+from plait.compiler.llvm.jit import Unit
 
 # The pool's memory, in 64-bit words. What different threads write is kept 128 bytes apart.
 _THREADS, _STOPPED, _BUSY, _LEFT, _SLOTS, _SLOT_WORDS = 0, 1, 16, 32, 48, 32
@@ -60,7 +61,7 @@ class Pool:
                 worker.join(0.01)
 
     def _start_workers(self) -> None:
-        serve = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(routines()["serve"])
+        serve = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(routines()["serve"].address("serve"))
         new_lock = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThread_allocate_lock", ctypes.pythonapi))
         for thread in range(1, self.threads):
             self._words[_SLOTS + _SLOT_WORDS * thread + _LOCK] = new_lock()
@@ -92,14 +93,13 @@ if hasattr(os, "register_at_fork"):
 
 
 @cache
-def routines() -> dict[str, int]:
+def routines() -> dict[str, Unit]:
     """`parallel(pool, kernel, frame, chunks)`, and the workers' `serve(pool, thread)`."""
     module = Module()
     _write_work(module)
     _write_parallel(module)
     _write_serve(module)
-    imports = python_symbols("PyThread_acquire_lock", "PyThread_release_lock")
-    return host().link(module, ["parallel", "serve"], imports).keep_forever().addresses
+    return host().routines(module, ["parallel", "serve"])
 
 
 def _word(f: Function, index: int, thread: Int | None = None) -> str:

@@ -1,18 +1,23 @@
 """What the schedule needs to know about the processor."""
 
 import os
+import sys
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
+from itertools import takewhile
 from pathlib import Path
 
-import llvmlite.binding as llvm
+import llvmlite
+from numpy._core._multiarray_umath import __cpu_features__
 
 from plait.base.dtypes import DType
 from plait.base.errors import InvalidArgument
-from plait.compiler.llvm import jit
+from plait.compiler.llvm import disk_cache, jit
 from plait.compiler.llvm.builder import Module
 
 _LEVELS = {"avx2": ("x86-64-v3", "+avx2"), "sse4": ("x86-64-v2", "+sse4.2")}
+_UNSTEADY = ("cpu mhz", "bogomips")
 
 
 @dataclass(frozen=True)
@@ -43,8 +48,12 @@ class Target:
             f'"prefer-vector-width"="{bits}" "min-legal-vector-width"="{bits}" "probe-stack"="inline-asm"'
         )
 
-    def link(self, module: Module, exports: list[str], imports: dict[str, int]) -> jit.Library:
-        return jit.Library(jit.translate(self.source(module), self.triple, self.cpu, self.features), exports, imports)
+    def unit(self, module: Module, exports: list[str], imports: Mapping[str, jit.Unit] = {}) -> jit.Unit:
+        return jit.Unit(self.source(module), (self.triple, self.cpu, self.features), exports, imports)
+
+    def routines(self, module: Module, exports: list[str], imports: Mapping[str, jit.Unit] = {}) -> dict[str, jit.Unit]:
+        """Functions that all programs share, in the form in which they import them."""
+        return dict.fromkeys(exports, self.unit(module, exports, imports))
 
 
 def host() -> Target:
@@ -54,20 +63,33 @@ def host() -> Target:
 
 @cache
 def _describe(level: str) -> Target:
-    cpu = llvm.get_host_cpu_name()
-    try:
-        features = llvm.get_host_cpu_features().flatten()
-    except RuntimeError:  # some systems do not list them, and the name implies them
-        features = ""
+    triple, cpu, features = _processor()
     if level:
         usable = [name for name, (_, needed) in _LEVELS.items() if needed in features.split(",")]
         if level not in usable:
             raise InvalidArgument(f"PLAIT_CPU is {level!r}, but this processor can be held only to {usable}")
         cpu, features = _LEVELS[level]
-    triple, flags = llvm.get_process_triple(), features.split(",")
+    flags = features.split(",")
     vector_bytes = 64 if "+avx512bw" in flags else 32 if "+avx2" in flags else 16
     registers = 16 if triple.startswith("x86") and vector_bytes < 64 else 32
     return Target(triple, cpu, features, vector_bytes, registers, _cache_bytes(0, 32), _cache_bytes(2, 512))
+
+
+def _processor() -> list[str]:
+    """LLVM's names for it. They are kept on disk by what Linux says of it, and by what NumPy finds from within."""
+
+    def ask() -> bytes:
+        from plait.compiler.llvm import backend
+
+        return "\n".join(backend.host()).encode()
+
+    try:
+        with open("/proc/cpuinfo") as file:
+            facts = [line for line in takewhile(str.strip, file) if not line.lower().startswith(_UNSTEADY)]
+    except OSError:
+        return ask().decode().split("\n")
+    key = f"{llvmlite.__version__} {sys.version} {os.uname().machine} {facts} {__cpu_features__}"
+    return disk_cache.cached(key, ask).decode().split("\n")
 
 
 def _cache_bytes(index: int, usual_kib: int) -> int:

@@ -4,6 +4,7 @@ from functools import cache
 
 from plait.compiler.cpu.target import Target
 from plait.compiler.llvm.builder import Function, Int, Module, vector
+from plait.compiler.llvm.jit import Unit
 
 
 def call(f: Function, itemsize: int, source: str, down: Int, result: str, across: Int, rows: Int, columns: Int) -> None:
@@ -13,7 +14,7 @@ def call(f: Function, itemsize: int, source: str, down: Int, result: str, across
 
 
 @cache
-def routines(target: Target, itemsize: int) -> dict[str, int]:
+def routines(target: Target, itemsize: int) -> dict[str, Unit]:
     module, scalar, lanes = Module(), f"i{8 * itemsize}", min(16, target.vector_bytes // itemsize)
     kind = vector(scalar, lanes)
     parameters = ["ptr %source", "i64 %down", "ptr %result", "i64 %across", "i64 %rows", "i64 %columns"]
@@ -36,7 +37,7 @@ def routines(target: Target, itemsize: int) -> dict[str, int]:
             ]
             for n, line in reversed(list(enumerate(_transposed(f, kind, block)))):
                 f.store(kind, line, f.at(result, f.mul(f.least(n, last_column), "%across"), scalar), written)
-    return target.link(module, [f.name], {}).keep_forever().addresses
+    return target.routines(module, [f.name])
 
 
 def _transposed(f: Function, kind: str, block: list[str]) -> list[str]:

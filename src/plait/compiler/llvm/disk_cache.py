@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-import tempfile
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -17,23 +16,35 @@ def folder() -> Path:
 
 
 def cached(key: str, make: Callable[[], bytes]) -> bytes:
-    """What `make` returned for this key before, if that is at hand. A cache that cannot be used only costs time."""
-    name = hashlib.sha256(key.encode()).hexdigest()
-    if not _prepare(path := folder()):
-        return make()
-    with suppress(OSError):
-        entry = (path / name).read_bytes()
-        if entry[:32] == _checksum(name, entry[32:]):
-            os.utime(path / name)
-            return entry[32:]
-    code = make()
-    with suppress(OSError):
-        with tempfile.NamedTemporaryFile(dir=path, delete=False) as file:
-            file.write(_checksum(name, code) + code)
-        os.replace(file.name, path / name)
-        if name.startswith("00"):  # one write in 256 pays for listing the folder
-            prune(path, MAX_BYTES * 7 // 8)
+    """What `make` returned for this key before, if that is at hand."""
+    if (code := read(key)) is None:
+        write(key, code := make())
     return code
+
+
+def read(key: str) -> bytes | None:
+    name = _name(key)
+    if _prepare(path := folder()):
+        with suppress(OSError):
+            entry = (path / name).read_bytes()
+            if entry[:32] == _checksum(name, code := entry[32:]):
+                os.utime(path / name)
+                return code
+    return None
+
+
+def write(key: str, code: bytes) -> None:
+    """A cache that cannot be used only costs time."""
+    import tempfile  # a run that only reads need not wait for it
+
+    name = _name(key)
+    if _prepare(path := folder()):
+        with suppress(OSError):
+            with tempfile.NamedTemporaryFile(dir=path, delete=False) as file:
+                file.write(_checksum(name, code) + code)
+            os.replace(file.name, path / name)
+            if name.startswith("00"):  # one write in 256 pays for listing the folder
+                prune(path, MAX_BYTES * 7 // 8)
 
 
 def prune(path: Path, limit: int) -> None:
@@ -42,6 +53,10 @@ def prune(path: Path, limit: int) -> None:
         limit -= status.st_size
         if limit < 0:
             entry.unlink(missing_ok=True)
+
+
+def _name(key: str) -> str:
+    return hashlib.sha256(key.encode()).hexdigest()
 
 
 def _checksum(name: str, code: bytes) -> bytes:

@@ -109,7 +109,7 @@ class Cpu(Device):
     def _runner(self, graph: Graph) -> Callable[..., Any]:
         if not can_compile(graph) or (graph.is_static and not _is_large(graph)):
             return hot.compiled_when_hot(self, graph)
-        from plait.devices.cpu.native import Native  # loads LLVM
+        from plait.devices.cpu.native import Native  # slow to import
 
         general = generalize(graph)
         native = Native(self, general, {}, takes_payloads=True)
@@ -133,7 +133,7 @@ class Cpu(Device):
 
         if not can_compile(graph):
             raise Unimplemented("a function on strings runs through NumPy, and has no code to show")
-        compiled = Native(self, graph, reusable).compile()
+        compiled = Native(self, graph, reusable).compile().passes()
         return Lowered(compiled.graph, compiled.kernels, compiled.code)
 
 

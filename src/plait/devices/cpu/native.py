@@ -11,13 +11,13 @@ import numpy as np
 from plait.base import dims
 from plait.base.cache import Cache
 from plait.base.codegen import Source, tuple_of
-from plait.base.dims import Symbol
+from plait.base.dims import Atom
 from plait.base.errors import Error, Internal
 from plait.base.forking import ProcessLock
 from plait.base.ownership import ALONE, references
-from plait.compiler.cpu.emit_program import POLL
-from plait.compiler.cpu.pipeline import Compiled
-from plait.compiler.program import LibraryCall, Raise
+from plait.compiler.cpu.binary import POLL, Size, label
+from plait.compiler.cpu.build import Build
+from plait.compiler.program import Raise
 from plait.core.graph import Graph, substitute_attr
 from plait.core.handler import Device, Executable
 from plait.core.scope import require_uncancelled
@@ -52,14 +52,14 @@ class Native(Executable):
         self.variants: Cache[Strides, Callable[..., Any]] = Cache(16)
         self._compiling = ProcessLock()
 
-    def compile(self, strides: Strides = ()) -> Compiled:
+    def compile(self, strides: Strides = ()) -> Build:
         graph = self.graph
         reusable = {
             self.computed.index(graph.outputs[out]): source
             for out, source in self.reusable.items()
             if graph.outputs[out] in self.computed and graph.inputs[source] not in graph.outputs
         }
-        return Compiled(graph.replace(outputs=self.computed), self.pool, reusable, dict(strides))
+        return Build(graph.replace(outputs=self.computed), self.pool, reusable, dict(strides))
 
     def run(self, *arguments: Any) -> Any:
         """The general path. Once there is code for contiguous inputs, that takes this method's place."""
@@ -88,40 +88,42 @@ class Native(Executable):
         [results] = starmap(variant, [inputs])  # unlike a call, this gives an interrupt no chance to lose them
         return results
 
-    def _caller(self, compiled: Compiled) -> Callable[..., Any]:
-        graph, program, arena_bytes = self.graph, compiled.program, compiled.emitted.arena_bytes
+    def _caller(self, build: Build) -> Callable[..., Any]:
+        graph, binary, arena_bytes = self.graph, build.binary, build.binary.arena_bytes
+        named = {label(atom): atom for value in graph.inputs for size in value.shape for atom in dims.unknowns(size)}
+        symbols = [named[name] for name in binary.symbols]
         source = Source(
             allocate=buffers.allocate, empty=np.empty, is_own=buffers.is_own, Block=buffers.Block, references=references
         )
-        source.names |= {"launch": compiled.launch, "library": compiled.library, "general": partial(Native.run, self)}
+        source.names |= {"launch": build.launcher(), "library": build.library, "general": partial(Native.run, self)}
         source.names |= {"starmap": starmap, "small_arenas": buffers.small_arenas}
-        source.names["host"] = partial(_serve, compiled.emitted.host_steps, program.symbols)
+        source.names["host"] = partial(_serve, build, symbols)
         arrays = [f"a{n}" for n in range(len(graph.inputs))]
         parameters = list(arrays)
         if not self.takes_payloads:
             parameters = [*[f"v{n}" for n in range(len(arrays))], *[f"free{out}" for out in self.reusable]]
             source.add(*[f"a{n} = v{n}.payload" for n in range(len(arrays))])
-        wanted = [value.spec for value in self.computed] + [Spec((arena_bytes,), np.uint8)] * (arena_bytes != 0)
-        if program.symbols:
-            source.names["layout"] = partial(_layout, Cache(256), graph, program.symbols, wanted)
+        wanted = [value.spec for value in self.computed]
+        if symbols:
+            source.names["layout"] = partial(_layout, Cache(256), graph, symbols, tuple(wanted), arena_bytes)
             source.add(f"sizes, wanted = layout({', '.join(f'{a}.shape' for a in arrays)})")
-        results = [f"r{n}" for n in range(len(wanted))]
+        arenas = [Spec((arena_bytes,), np.uint8) if isinstance(arena_bytes, int) else None] * (arena_bytes != 0)
+        results = [f"r{n}" for n in range(len(wanted) + len(arenas))]
         is_borrowed = isinstance(arena_bytes, int) and 0 < arena_bytes <= buffers.SMALL_ARENA_BYTES
-        for n, spec in enumerate(wanted):
+        flags = {position: out for out, position in reversed(list(self.reusable.items()))}
+        for n, spec in enumerate([*wanted, *arenas]):
             if is_borrowed and n == len(self.computed):
                 source.add("try:", f"    r{n} = small_arenas.pop()", "except IndexError:")
                 source.add(f"r{n} = allocate({buffers.SMALL_ARENA_BYTES}, 'u1', {buffers.SMALL_ARENA_BYTES})", indent=1)
                 continue
-            if not spec.is_static:
+            if spec is None or not spec.is_static:
                 new = f"allocate(*wanted[{n}])"
             elif (nbytes := spec.size * spec.dtype.itemsize) < buffers.POOLED_BYTES:
                 new = f"empty({spec.shape}, {source.name(spec.dtype.dtype)})"
             else:
                 new = f"allocate({spec.shape}, {source.name(spec.dtype.dtype)}, {nbytes})"
-            if n < len(program.outputs) and (old := program.outputs[n].overwrites):
-                position = program.inputs.index(old)
-                flag = next(out for out, each in self.reusable.items() if each == position)
-                a = arrays[position]
+            if n < len(wanted) and (position := binary.overwritten[n]) is not None:
+                flag, a = flags[position], arrays[position]
                 is_alone = f"references({a}) == {ALONE + 1} and (type({a}.base) is Block or is_own({a}))"
                 new = f"{a} if free{flag} and {is_alone} else {new}"
             source.add(f"r{n} = {new}")
@@ -131,13 +133,13 @@ class Native(Executable):
         passed = [
             *arrays,
             *results[: len(self.computed)],
-            *["sizes"] * bool(program.symbols),
+            *["sizes"] * bool(symbols),
             *results[len(self.computed) :],
         ]
         # Not a call, at which a signal could be handled.
         give_back = f"small_arenas[:0] = {results[-1]},; " if is_borrowed else ""
         call = f"if launch(host, {', '.join(passed)}): {give_back}return {returned}"
-        if any(buffer.overwrites for buffer in program.outputs):
+        if any(position is not None for position in binary.overwritten):
             # Python handles a signal only once the call is over, and by then the inputs may have been overwritten.
             source.add(f"{results[-1]}[0] = 0", "try:", f"    {call}", "except BaseException as error:")
             source.add(f"if {results[-1]}[0]: error._results = {returned}", "raise", indent=1)
@@ -149,22 +151,29 @@ class Native(Executable):
 
 
 def _layout(
-    known: Cache[Any, Any], graph: Graph, symbols: Sequence[Symbol], wanted: list[Spec], *shapes: tuple[int, ...]
+    known: Cache[Any, Any],
+    graph: Graph,
+    symbols: Sequence[Any],
+    wanted: tuple[Spec, ...],
+    arena: int | Size,
+    *shapes: tuple[int, ...],
 ) -> tuple[np.ndarray, list[tuple[Any, ...]]]:
     """For inputs of these shapes: the symbols' sizes, and what to allocate."""
     if found := known.get(shapes):
         return found
     sizes = graph.bind([value.spec.with_shape(shape) for value, shape in zip(graph.inputs, shapes, strict=True)])
     graph.require_sizes(sizes)
-    specs = substitute_attr(tuple(wanted), sizes)
+    specs = substitute_attr(wanted, sizes)
+    if isinstance(arena, Size):
+        specs += (Spec((arena.at({label(symbol): int(size) for symbol, size in sizes.items()}),), np.uint8),)
     requests = [(spec.shape, spec.dtype.dtype, spec.size * spec.dtype.itemsize) for spec in specs]
     return known.put(shapes, (np.array([sizes[symbol] for symbol in symbols], np.int64), requests))
 
 
-def _serve(steps: list[Raise | LibraryCall], symbols: Sequence[Symbol], request: int, table: int) -> None:
+def _serve(build: Build, symbols: Sequence[Atom], request: int, table: int) -> None:
     if request == POLL:
         return require_uncancelled()
-    step = steps[request]
+    step = build.host_steps[request]
     count = len(step.reads + step.writes)
     words = (ctypes.c_int64 * (count + len(symbols))).from_address(table)[:]
     sizes = dict(zip(symbols, words[count:], strict=True))
