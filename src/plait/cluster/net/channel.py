@@ -2,7 +2,6 @@
 
 import select
 import socket
-import ssl
 import threading
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
@@ -15,10 +14,11 @@ from plait.cluster.net import frames, ring
 from plait.cluster.net.frames import LENGTH
 from plait.cluster.net.messages import Message
 from plait.cluster.net.ring import Ring
+from plait.cluster.net.spinning import Spinner
+from plait.cluster.net.tls import Tls
 
 CHUNK_BYTES = 1 << 24
 _READ_BYTES = 1 << 16
-_NOT_READY = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 _HUNG_UP = select.POLLHUP | select.POLLERR | select.POLLNVAL | getattr(select, "POLLRDHUP", 0)
 _SLOT_IS_FULL = b"\1"
 
@@ -26,10 +26,13 @@ _SLOT_IS_FULL = b"\1"
 class Channel:
     """A lost connection raises `Unavailable`, and bad bytes `InvalidArgument`. After either, only `close` works."""
 
-    def __init__(self, connection: socket.socket, outward: Ring | None = None, inward: Ring | None = None) -> None:
+    def __init__(
+        self, connection: socket.socket, tls: Tls | None = None, outward: Ring | None = None, inward: Ring | None = None
+    ) -> None:
         connection.setblocking(False)
         self._socket, self._fd, self._outward, self.inward = connection, connection.fileno(), outward, inward
-        self._lock = threading.Lock()  # two threads inside one TLS socket crash the interpreter
+        self._wire = tls or connection
+        self._lock = threading.Lock()  # two threads inside one TLS session crash the interpreter
         self._encoder = frames.Encoder()
         self._unsent: deque[tuple[bytes | memoryview, Ring | None]] = deque()
         self._unread = bytearray()
@@ -101,7 +104,7 @@ class Channel:
     def hang_up(self) -> None:
         """Make the owner's next step fail. Any thread may call it."""
         with self._lock, suppress(OSError):
-            socket.socket.shutdown(self._socket, socket.SHUT_RDWR)  # a TLS socket's own method would turn TLS off
+            self._socket.shutdown(socket.SHUT_RDWR)
 
     def close(self) -> None:
         with self._lock:
@@ -117,16 +120,16 @@ class Channel:
 
     def _send(self, data: bytes | memoryview) -> int:
         try:
-            return self._socket.send(data if len(data) <= CHUNK_BYTES else data[:CHUNK_BYTES])
-        except _NOT_READY:
+            return self._wire.send(data if len(data) <= CHUNK_BYTES else data[:CHUNK_BYTES])
+        except BlockingIOError:
             return 0
         except OSError as error:
             raise Unavailable(f"the connection is lost ({error})") from None
 
     def _read(self, place: memoryview) -> int:
         try:
-            count = self._socket.recv_into(place)
-        except _NOT_READY:
+            count = self._wire.recv_into(place)
+        except BlockingIOError:
             return 0
         except OSError as error:
             raise Unavailable(f"the connection is lost ({error})") from None
@@ -182,7 +185,9 @@ def _closed() -> NoReturn:
     raise Unavailable("the connection is closed")
 
 
-def wait(reading: Iterable[Channel], seconds: float, writing: Iterable[Channel] = ()) -> None:
+def wait(
+    reading: Iterable[Channel], seconds: float, writing: Iterable[Channel] = (), spinner: Spinner | None = None
+) -> None:
     """Sleep until one of the channels can go on with what it has to send or, for those `reading`, has input."""
     events: dict[int, int] = {}
     for channels, wanted in ((writing, _HUNG_UP), (reading, select.POLLIN)):
@@ -194,4 +199,5 @@ def wait(reading: Iterable[Channel], seconds: float, writing: Iterable[Channel] 
     poll = select.poll()
     for fd, event in events.items():
         poll.register(fd, event)
-    poll.poll(1000 * seconds)
+    if not (spinner and spinner.finds(poll.poll)):
+        poll.poll(1000 * seconds)

@@ -30,6 +30,7 @@ _INLINE_BYTES_PER_FRAME = 1 << 18
 LENGTH = struct.Struct("<I")
 HEARTBEAT = LENGTH.pack(0)
 
+_NAMES = {dtype.dtype: name for name, dtype in dtypes.BY_NAME.items()}  # NumPy takes microseconds to name a dtype
 _BATCH: Any = list[functools.reduce(operator.or_, messages.ALL)]  # type: ignore[misc]
 
 
@@ -53,13 +54,13 @@ class Encoder:
         raise ResourceExhausted(f"a message may have {MAX_HEADER_BYTES:,} bytes, and this one has {len(header):,}")
 
     def _describe(self, array: np.ndarray) -> tuple[str, tuple[int, ...], bytes | int]:
-        dtype = dtypes.from_numpy(array.dtype)
-        flat = as_array(msgspec.msgpack.encode(array.ravel().tolist())) if dtype is dtypes.string else array
-        if flat.nbytes <= min(INLINE_BYTES, self._room):
-            self._room -= flat.nbytes
-            return dtype.name, array.shape, flat.tobytes()
+        name = _NAMES.get(array.dtype) or dtypes.from_numpy(array.dtype).name
+        flat = as_array(msgspec.msgpack.encode(array.ravel().tolist())) if name == "string" else array
+        if (size := flat.nbytes) <= INLINE_BYTES and size <= self._room:
+            self._room -= size
+            return name, array.shape, flat.tobytes()
         self._bodies.append(_bytes_of(np.ascontiguousarray(flat)))
-        return dtype.name, array.shape, flat.nbytes
+        return name, array.shape, size
 
 
 class Decoder:
@@ -68,7 +69,7 @@ class Decoder:
     def __init__(self) -> None:
         self._decode = msgspec.msgpack.Decoder(_BATCH, dec_hook=self._allocate).decode
         self._bodies: list[memoryview] = []
-        self._unfinished: list[tuple[np.ndarray, memoryview]] = []
+        self._unfinished: list[tuple[np.ndarray, list[int], memoryview]] = []
         self._room = 0
 
     def start(self, header: bytes | bytearray) -> tuple[list[Any], list[memoryview]]:
@@ -82,7 +83,7 @@ class Decoder:
 
     def finish(self) -> None:
         while self._unfinished:
-            array, data = self._unfinished.pop()
+            array, shape, data = self._unfinished.pop()
             if array.dtype == bool:  # compiled code counts on a bool's byte being 0 or 1
                 np.minimum(array.view(np.uint8), 1, out=array.view(np.uint8))
                 continue
@@ -90,8 +91,9 @@ class Decoder:
                 items = msgspec.msgpack.decode(data, type=list[bytes])
             except msgspec.DecodeError as error:
                 raise InvalidArgument(f"a frame's strings are not valid: {error!s:.300}") from None
-            if len(items) != array.size:
-                raise InvalidArgument(f"a frame has {len(items)} strings for the shape {array.shape}")
+            if len(items) != math.prod(shape):
+                raise InvalidArgument(f"a frame has {len(items)} strings for the shape {tuple(shape)}")
+            array.resize(shape, refcheck=False)
             array.reshape(-1)[:] = np.array(items, object)
 
     def _allocate(self, kind: type, described: Any) -> np.ndarray:
@@ -99,16 +101,20 @@ class Decoder:
         dtype, size = dtypes.BY_NAME.get(name), len(data) if type(data) is bytes else data
         if dtype is None or type(size) is not int or type(shape) is not list or len(shape) > MAX_RANK:
             raise ValueError("an array needs a dtype, a shape and a length")
-        if not all([type(axis) is int and axis >= 0 for axis in shape]):  # noqa: C419 (a list is quicker)
-            raise ValueError("an array's sizes must be whole numbers")
-        count, is_string = math.prod(shape), dtype is dtypes.string
+        count, is_string = 1, dtype is dtypes.string
+        for axis in shape:
+            if type(axis) is not int or axis < 0:
+                raise ValueError("an array's sizes must be whole numbers")
+            count *= axis
         if size <= 2 * count if is_string else size != count * dtype.itemsize:
             raise ValueError(f"{size} bytes do not suit {name}{shape}")
         self._room -= size + is_string * count * dtype.itemsize
         if self._room < 0:
             raise ValueError(f"its arrays do not fit in {MEMORY_BYTES:,} bytes of memory")
-        if is_string:
-            array, place = np.empty(shape, object), _bytes_of(np.empty(size, np.uint8))
+        if is_string:  # NumPy would fill an array of objects now, before the bytes that justify it have come
+            array, place = np.empty(0 if count else shape, object), _bytes_of(np.empty(size, np.uint8))
+        elif data is not size and dtype is not dtypes.bool_:
+            return np.ndarray(shape, dtype.dtype, data).copy()
         else:
             place = _bytes_of(array := buffers.allocate(shape, dtype.dtype, size))
         if data is size:
@@ -116,7 +122,7 @@ class Decoder:
         else:
             place[:] = data
         if is_string or dtype is dtypes.bool_:
-            self._unfinished.append((array, place))
+            self._unfinished.append((array, shape, place))
         return array
 
 

@@ -13,6 +13,7 @@ from plait.base.errors import AlreadyExists, FailedPrecondition, InvalidArgument
 from plait.cluster.keys import Key
 from plait.cluster.net import messages, ring
 from plait.cluster.net.channel import Channel
+from plait.cluster.net.tls import Tls
 from plait.formats import graph_encoding
 
 _MAGIC = b"PLAIT\0"
@@ -85,12 +86,13 @@ def dial(address: Address, key: Key | None, seconds: float) -> Channel:
                 connection = undo.enter_context(socket.socket(socket.AF_UNIX))
                 connection.settimeout(seconds)
                 connection.connect(address.host)
+                tls = None
             else:
                 assert key is not None
                 connection = undo.enter_context(socket.create_connection((address.host, address.port), seconds))
-                connection = undo.enter_context(_secured(connection, key.client, deadline))
-            connection.sendall(GREETING)
-            descriptors = _read_greeting(connection, deadline, undo)
+                tls = _secured(connection, key.client, deadline)
+            (tls or connection).send(GREETING)
+            descriptors = _read_greeting(connection, tls, deadline, undo)
             rings = ring.attach(descriptors) if descriptors else ()
             undo.pop_all()
     except ssl.SSLError as error:
@@ -99,7 +101,7 @@ def dial(address: Address, key: Key | None, seconds: float) -> Channel:
         raise Unavailable(f"it does not answer as a worker does ({error.reason})") from None
     except (OSError, UnicodeError) as error:
         raise (Unauthenticated if isinstance(error, PermissionError) else Unavailable)(str(error)) from None
-    return Channel(connection, *rings)
+    return Channel(connection, tls, *rings)
 
 
 def accept(connection: socket.socket, key: Key | None) -> Channel:
@@ -110,38 +112,43 @@ def accept(connection: socket.socket, key: Key | None) -> Channel:
         descriptors = ring.create() if connection.family == socket.AF_UNIX and ring.IS_SUPPORTED else []
         for descriptor in descriptors:
             undo.callback(os.close, descriptor)
+        tls = None
         if connection.family != socket.AF_UNIX:
             assert key is not None
-            connection = undo.enter_context(_secured(connection, key.server, deadline))
+            tls = _secured(connection, key.server, deadline)
         if descriptors:
             socket.send_fds(connection, [GREETING], descriptors)
         else:
-            connection.sendall(GREETING)
-        if _read_greeting(connection, deadline, undo):
+            (tls or connection).send(GREETING)
+        if _read_greeting(connection, tls, deadline, undo):
             raise InvalidArgument("a client sent descriptors")
         rings = ring.attach(descriptors)[::-1] if descriptors else ()
         undo.pop_all()
-    return Channel(connection, *rings)
+    return Channel(connection, tls, *rings)
 
 
-def _secured(connection: socket.socket, context: ssl.SSLContext, deadline: float) -> ssl.SSLSocket:
+def _secured(connection: socket.socket, context: ssl.SSLContext, deadline: float) -> Tls:
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)  # finds a vanished peer while nobody speaks
     for option, value in (("TCP_KEEPIDLE", 30), ("TCP_KEEPINTVL", 10), ("TCP_KEEPCNT", 3)):
         if hasattr(socket, option):
             connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, option), value)
-    connection.settimeout(max(deadline - monotonic(), 0.001))
-    return context.wrap_socket(connection, server_side=context.protocol == ssl.PROTOCOL_TLS_SERVER)
+    tls = Tls(connection, context)
+    tls.shake_hands(deadline)
+    return tls
 
 
-def _read_greeting(connection: socket.socket, deadline: float, undo: ExitStack) -> list[int]:
+def _read_greeting(connection: socket.socket, tls: Tls | None, deadline: float, undo: ExitStack) -> list[int]:
     """Gives the descriptors that came with it."""
     greeting = b""
     descriptors: list[int] = []
     while missing := len(GREETING) - len(greeting):
         connection.settimeout(max(deadline - monotonic(), 0.001))
-        is_local = connection.family == socket.AF_UNIX
-        data, received = socket.recv_fds(connection, missing, 3)[:2] if is_local else (connection.recv(missing), [])
+        if tls:
+            place = memoryview(bytearray(missing))
+            data, received = bytes(place[: tls.recv_into(place)]), list[int]()
+        else:
+            data, received = socket.recv_fds(connection, missing, 3)[:2]
         for descriptor in received:
             os.set_inheritable(descriptor, False)
             undo.callback(os.close, descriptor)
