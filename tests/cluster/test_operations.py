@@ -52,6 +52,14 @@ def test_a_key_is_owner_only_and_never_replaces_a_file(plait, tmp_path):
         Key(tmp_path / "none.pem")
 
 
+def test_a_key_in_no_folder_is_named(key):
+    for use, path in [(pt.cluster.keygen, key.parent / "none" / "k.pem"), (Key, key / "k.pem")]:
+        with pytest.raises(pt.errors.NotFound, match=r"k\.pem"):
+            use(path)
+        with pytest.raises(pt.errors.InvalidArgument, match="path of a file"):
+            use(7)
+
+
 def test_a_worker_that_cannot_be_safe_does_not_start(plait, served, key, tmp_path, monkeypatch):
     (taken := tmp_path / "file").write_text("mine")
     for arguments, reason in [

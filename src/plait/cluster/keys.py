@@ -34,17 +34,18 @@ class Key:
     """Each side shows the file's first certificate, and trusts only what the file's certificates have signed."""
 
     def __init__(self, path: Location) -> None:
-        if not isinstance(path, str | os.PathLike):
-            raise InvalidArgument(f"a key is the path of a file, not a {type(path).__name__}")
+        _require_path(path)
         try:
             mode = os.stat(path).st_mode
-        except FileNotFoundError:
+            self._pem = Path(path).read_bytes() if stat.S_ISREG(mode) else b""
+        except (FileNotFoundError, NotADirectoryError):
             raise NotFound(f"there is no key file {path}; `plait keygen` makes one") from None
+        except OSError as error:
+            raise FailedPrecondition(f"cannot read the key {path}: {error.strerror}") from None
         if not stat.S_ISREG(mode):
             raise InvalidArgument(f"{path} is not a key file")
         if mode & stat.S_IRWXO:
             raise FailedPrecondition(f"every user of this machine has access to the key {path}; run chmod 600 on it")
-        self._pem = Path(path).read_bytes()
         self.client, self.server = (_context(kind, path) for kind in (ssl.PROTOCOL_TLS_CLIENT, ssl.PROTOCOL_TLS_SERVER))
         self.server.num_tickets = 0
 
@@ -84,6 +85,11 @@ class Key:
 
         audience = "plait:" + x509.load_pem_x509_certificate(self._pem).fingerprint(hashes.SHA256()).hex()
         return serialization.load_pem_private_key(self._pem, None), audience
+
+
+def _require_path(path: object) -> None:
+    if not isinstance(path, str | os.PathLike):
+        raise InvalidArgument(f"a key is the path of a file, not a {type(path).__name__}")
 
 
 def _context(protocol: Any, path: Location) -> ssl.SSLContext:
@@ -149,9 +155,13 @@ def keygen(path: Location) -> None:
 
 
 def write(path: Location, pem: bytes) -> None:
+    _require_path(path)
     try:
         descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
     except FileExistsError:
         raise AlreadyExists(f"{path} exists, and a key never replaces a file") from None
+    except OSError as error:
+        kind = NotFound if isinstance(error, FileNotFoundError) else FailedPrecondition
+        raise kind(f"cannot write the key {path}: {error.strerror}") from None
     with open(descriptor, "wb") as file:
         file.write(pem)
