@@ -7,8 +7,9 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from plait.array import elementwise, manipulation, statistics, tree
-from plait.array.convert import as_int, as_tensor, inexact, located
+from plait.array import elementwise, manipulation, statistics, ties, tree
+from plait.array.composite import Composite
+from plait.array.convert import as_int, inexact, located
 from plait.array.tensor import Tensor
 from plait.base import dtypes
 from plait.base.errors import InvalidArgument
@@ -27,17 +28,7 @@ def all_reduce(x: Any, /, op: str = "sum") -> Any:
     """The "sum", "mean", "prod", "max" or "min" of the members' parts of each tensor in a tree. All get equal bits."""
     if op not in ("sum", "mean", *_OF_STACKED):
         raise InvalidArgument(f"the reduction must be sum, mean, prod, max or min, not {op!r}")
-
-    def operand(leaf: Any) -> Tensor:
-        dtype = (tensor := as_tensor(leaf)).dtype
-        counts = dtype is dtypes.bool_ and op in ("sum", "prod")
-        wanted = inexact(dtype) if op == "mean" else dtypes.int64 if counts else dtype
-        return tensor if wanted is dtype else elementwise.astype(tensor, wanted)
-
-    _group_size(tree.leaves(x))
-    if op in _OF_STACKED:
-        return tree.map(_OF_STACKED[op], _collective(tree.map(operand, x), "gather"))
-    return _collective(tree.map(operand, x), op)
+    return _collective(x, op)
 
 
 @located
@@ -56,10 +47,28 @@ def _collective(values: Any, kind: str, root: int = 0) -> Any:
     leaves, structure = tree.flatten(values)
     if not leaves:
         return values
-    size = _group_size(leaves)
-    if kind == "gather" and not size:
+    size, inputs = _group_size(leaves), [leaf._value for leaf in leaves]
+    if not size and (kind == "gather" or kind in _OF_STACKED):
         raise InvalidArgument("the number of members is not known; a device that wraps a parallel one must set `group`")
-    return structure.unflatten(map(Tensor, collective(*[x._value for x in leaves], kind=kind, size=size, root=root)))
+    if ties.has_ties(leaves):
+        structure = ties.noted(structure, leaves)
+    key = kind, size, root, *[value.spec for value in inputs]
+    return structure.unflatten(_COMBINING.apply(key, inputs, lambda parts: _combined(parts, kind, size, root)))
+
+
+def _combined(parts: list[Tensor], kind: str, size: int, root: int) -> list[Tensor]:
+    operands = [_operand(part, kind)._value for part in parts]
+    results = map(Tensor, collective(*operands, kind="gather" if kind in _OF_STACKED else kind, size=size, root=root))
+    return list(map(_OF_STACKED[kind], results) if kind in _OF_STACKED else results)
+
+
+_COMBINING = Composite(_combined, "collective")
+
+
+def _operand(part: Tensor, kind: str) -> Tensor:
+    counts = part.dtype is dtypes.bool_ and kind in ("sum", "prod")
+    wanted = inexact(part.dtype) if kind == "mean" else dtypes.int64 if counts else part.dtype
+    return part if wanted is part.dtype else elementwise.astype(part, wanted)
 
 
 def _group_size(leaves: list[Any]) -> int:

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -168,10 +168,29 @@ class ParallelDevice(Device):
         members, symbols = self.members, symbols_of(graph, self.depth)
         graphs = [with_sizes(graph, {each: each.sizes[n] for each in symbols}) for n in range(len(members))]
         parts = list(zip(*[x._value.payload[0] for x in inputs], strict=True)) or [()] * len(members)
+        return [self.joined(each) for each in zip(*self._run(graph, graphs, parts), strict=True)]
+
+    def prepare(self, graph: Graph) -> Callable[..., Any] | None:
+        if not self._is_uniform(graph):
+            return super().prepare(graph)
+        run = _Uniform(self, graph, {}).on_payloads
+        return (lambda *payloads: run(payloads)[0]) if len(graph.outputs) == 1 else lambda *payloads: run(payloads)
+
+    def compile(self, graph: Graph, reusable: Mapping[int, int]) -> handler.Executable:
+        return _Uniform(self, graph, reusable) if self._is_uniform(graph) else super().compile(graph, reusable)
+
+    def _is_uniform(self, graph: Graph) -> bool:
+        """Whether every member runs this very graph, and gives results whose types need no check."""
+        is_ours = type(self) is ParallelDevice and not any(member.wraps for member in self.members)
+        return is_ours and graph.is_static and not graph.named_sizes and not context.context().soft_placement
+
+    def _run(self, graph: Graph, graphs: Sequence[Graph], parts: Sequence[Sequence[Value]]) -> list[handler.Values]:
+        """`graphs` are the graph with each member's own sizes."""
+        members = self.members
         results = members[0].call_together(members, graphs, parts)
         if results is None and self._is_brief(graph):
             results = list(map(_BRIEF.run, members, graphs, parts))
-        return [self.joined(each) for each in zip(*results or Meeting(members).run(graphs, parts), strict=True)]
+        return results or Meeting(members).run(graphs, parts)
 
     def _is_brief(self, graph: Graph) -> bool:
         if ParallelDevice not in graph.derived:
@@ -188,6 +207,25 @@ class ParallelDevice(Device):
     def wait(self) -> None:
         for member in self.members:
             member.wait()
+
+
+class _Uniform(handler.Executable):
+    """Passes the parts along without making a tensor of each, which a step with many variables would feel."""
+
+    device: ParallelDevice
+
+    def on_payloads(self, payloads: Sequence[Any]) -> tuple[Any, ...]:
+        members, graph = self.device.members, self.graph
+        parts = list(zip(*[payload[0] for payload in payloads], strict=True)) or [()] * len(members)
+        results = self.device._run(graph, [graph] * len(members), parts)
+        if self.reusable:
+            for member, values in zip(members, results, strict=True):
+                member.settle(values)
+        return tuple(zip(zip(*results, strict=True)))  # each in the box that `wrap` would give it
+
+    def run(self, *arguments: Any) -> tuple[Any, ...]:
+        payloads = [value.payload for value in arguments[: len(self.graph.inputs)]]
+        return self.device.handler.inside(self.on_payloads, payloads)
 
 
 _BRIEF = Share(0, 1, lambda parts: [parts])
