@@ -1,6 +1,10 @@
 """Time remote ops and all-reduce beside PyTorch RPC, TensorFlow, Gloo and MPI, between processes on loopback.
 
-Each figure is the best of several rounds, and each result is checked.
+Each figure is the best of several rounds, and each result is checked. The runners take turns, since a shared machine
+has slow spells that outlast one of them.
+
+An all-reduce by itself is issued by a client, a third process, and ends when that has heard from both workers. Gloo and
+MPI have no client: their ranks call in a loop, as Plait's workers do within a compiled step.
 """
 
 import argparse
@@ -215,24 +219,28 @@ def main() -> int:
     parser.add_argument(
         "--runners", nargs="+", choices=RUNNERS, default=list(RUNNERS), metavar="NAME", help="%(choices)s"
     )
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--rounds", type=int, default=4, help="in each turn")
+    parser.add_argument("--turns", type=int, default=3, help="how many times each runner is started")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the figures, in seconds, to this file")
     parser.add_argument("--as", dest="inner", nargs=2, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
-    if arguments.rounds < 1:
-        parser.error("--rounds must be at least 1")
+    if min(arguments.rounds, arguments.turns) < 1:
+        parser.error("--rounds and --turns must be at least 1")
     if arguments.inner:
         return run_ranks(*arguments.inner, arguments.rounds)
     # Some peers listen on every interface and ask for no key, so they get a network of their own where Linux allows.
     can_isolate = (
         shutil.which("unshare") and not subprocess.run([*LOOPBACK_ONLY, "true"], capture_output=True).returncode
     )
-    results = {}
+    results: dict[str, Figures] = {}
     for name in arguments.runners:
         if find_spec(RUNNERS[name][1]) is None:
             print(f"{name} is missing: it needs {RUNNERS[name][1]}", file=sys.stderr)
         else:
-            results[name] = measure(name, arguments.rounds, LOOPBACK_ONLY if can_isolate else [])
+            results[name] = {}
+    for name in [*results] * arguments.turns:
+        for row, seconds in measure(name, arguments.rounds, LOOPBACK_ONLY if can_isolate else []).items():
+            results[name][row] = min(seconds, results[name].get(row, seconds))
     show(results)
     if arguments.json:
         arguments.json.write_text(json.dumps(results, indent=1))
