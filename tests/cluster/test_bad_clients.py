@@ -1,7 +1,9 @@
 """Each ends its own connection, and no other."""
 
+import resource
 import socket
 from contextlib import closing, suppress
+from pathlib import Path
 
 import msgspec
 import numpy as np
@@ -15,8 +17,10 @@ from plait.cluster.net import frames, transport
 from plait.cluster.net import messages as m
 from plait.cluster.net.link import Link
 from plait.cluster.net.transport import Address
-from plait.cluster.worker import server
+from plait.cluster.worker import group, server
+from plait.core.op_graphs import OpGraphs
 from plait.formats import graph_encoding
+from plait.primitives.collectives import collective
 
 
 def frame(*messages):
@@ -73,6 +77,56 @@ def test_a_client_without_tls_gets_nothing(served, bystander):
     assert b"PLAIT" not in answer
     eventually(lambda: served.events("refused")[before:])
     assert (bystander + 1).item() == 42
+
+
+def test_a_garbled_tls_record_ends_its_connection(served, key, bystander):
+    with tls_socket(served, key) as client:
+        client.sendall(transport.GREETING + HELLO)
+        assert client.recv(len(transport.GREETING)) == transport.GREETING
+        assert client.recv(1000)  # the welcome
+        socket.socket.sendall(client, b"\x17\x03\x03\x00\x20" + bytes(32))
+        with suppress(OSError):
+            assert not client.recv(1000)
+        eventually(
+            lambda: [
+                event for event in served.events("left") if event["client"].endswith(f":{client.getsockname()[1]}")
+            ]
+        )
+    assert (bystander + 1).item() == 42
+
+
+def test_a_header_alone_takes_no_memory():
+    def resident():
+        return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
+
+    count, before = 1 << 25, resident()
+    arrays = [("string", [count], 3 * count), ("float64", [count], 8 * count)]
+    started = frames.Decoder().start(msgspec.msgpack.encode([m.Put(1, array) for array in arrays]))
+    assert sum(map(len, started[1])) == 11 * count
+    assert resident() - before < count
+
+
+@pytest.mark.parametrize("kind", ["sum", "broadcast"])
+@pytest.mark.parametrize("sent", [[], [np.ones(1, np.float32)], [np.ones(8, np.int8)], [np.ones(8, np.float32)] * 2])
+def test_a_members_parts_are_held_to_their_types(served, key, kind, sent):
+    x, root = np.ones(8, np.float32), int(kind == "broadcast")
+    graph = OpGraphs(pt.devices()[0], 1).get(
+        collective, [pt.Spec(x.shape, x.dtype)], {"kind": kind, "size": 2, "root": root}
+    )
+    label, _ = group._described(kind, root, pt.Spec(x.shape, x.dtype))
+    with closing(Link("w", served.address, Key(key), PATIENCE, "CPU:0")) as link:
+        peer = m.Peer("w", served.address, link.welcome.secret)
+        with closing(Link("member", served.address, Key(key), PATIENCE)) as member:
+            for message in (m.Attach(peer.secret, b"k", 1), m.Parts(label, [x]), m.Parts(label, sent)):
+                member.channel.post([message])
+            assert member.channel.push()
+            code = frames.as_array(graph_encoding.encode(graph))
+            link.outbox += [m.Put(1, x), m.Define(2, code, False, []), m.Join(3, b"k", 0, [peer, peer])]
+            link.outbox.append(m.Call(2, [1], [4], None, 3))
+            assert link.ask(m.Fetch(0, 4, 0)).arrays[0].tolist() == [2 - root] * 8
+            link.outbox.append(m.Call(2, [1], [5], None, 3))
+            with pytest.raises(pt.errors.InvalidArgument, match="alike"):
+                link.ask(m.Fetch(0, 5, 0))
 
 
 def test_a_call_that_does_not_fit_its_graph_is_an_error_and_never_runs(served, key):

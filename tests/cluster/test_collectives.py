@@ -1,9 +1,12 @@
+from concurrent import futures
+
 import numpy as np
 import pytest
 from cluster.workers import PATIENCE, after, in_thread, spin
 
 import plait as pt
 from plait.cluster.net.channel import Channel
+from plait.cluster.net.messages import Call
 
 
 def everything(parts):
@@ -94,6 +97,35 @@ def test_threads_collectives_do_not_cross(cluster):
 
     results = [in_thread(work, n, groups[n % 2]) for n in range(4)]
     assert [result.result(PATIENCE) for result in results] == [{0}, {3}, {6}, {9}]
+
+
+def test_a_move_cannot_come_between_the_members_of_a_collective(cluster, monkeypatch):
+    """The first would hold its offer behind the collective, and the second the collective behind its wait for that."""
+    first, second, _ = cluster.cpus
+    group, x, moves, queue = pt.ParallelDevice([first, second]), pt.asarray(5, device=first), [], second.stream.queue
+    parts = group.pack([1, 2])
+
+    def queue_after_a_move(request, **options):
+        if type(request) is Call and not moves:
+            moves.append(in_thread(x.to_device, second))
+            futures.wait(moves, 0.2)
+        queue(request, **options)
+
+    monkeypatch.setattr(second.stream, "queue", queue_after_a_move)
+    assert group.unpack(in_thread(pt.all_reduce, parts).result(PATIENCE))[1].item() == 3
+    assert moves[0].result(PATIENCE).item() == 5
+
+
+def test_a_member_that_is_busy_before_its_first_collective_is_not_silent(trio):
+    with pt.cluster.connect(trio) as cluster:  # loading LLVM can silence a busy machine
+        spin(-pt.ones(1, device=cluster.cpus[0])).numpy()
+    with pt.cluster.connect(trio, silence_timeout=1.5) as cluster:
+        group = pt.ParallelDevice(cluster.cpus[:2])
+        parts = group.pack([1, 2])
+        with pt.Cancellation() as holding_up:
+            spin(pt.ones(1, device=cluster.cpus[0]))
+        with after(2.5, holding_up.cancel):
+            assert group.unpack(pt.all_reduce(parts, "sum"))[1].item() == 3
 
 
 def test_cancelling_releases_every_member(cluster):

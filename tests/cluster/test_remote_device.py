@@ -1,6 +1,7 @@
 import gc
 import os
 import signal
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -8,9 +9,11 @@ from cluster.workers import PATIENCE, after, eventually, in_thread, spin
 
 import plait as pt
 from plait.base import dtypes
-from plait.cluster.net import ring
+from plait.cluster.net import frames, ring
 from plait.cluster.remote import stream
 from plait.core.op import Op
+
+pytestmark = pytest.mark.filterwarnings("ignore:checked has been traced")  # each test has devices of its own
 
 M = np.float32([[1, 2], [3, 4]])
 
@@ -181,9 +184,112 @@ def test_a_failed_call_or_assignment_leaves_the_variable(remote):
     np.testing.assert_array_equal([earlier, v], [3 * M, 7 * M])
 
 
+def assign(x, key, new):
+    x[key] = new
+
+
+def assign_from(x, key, new):
+    x[0] = pt.sum(x[key])
+
+
+@pytest.mark.parametrize("write", [assign, assign_from])
+@pytest.mark.parametrize("is_compiled", [False, True])
+@pytest.mark.parametrize("is_shared", [False, True])
+@pytest.mark.parametrize("place", ["beside", "here", "elsewhere", "parallel"])
+def test_a_bad_index_is_raised_at_the_assignment_and_changes_nothing(cluster, write, is_compiled, is_shared, place):
+    group, write = pt.ParallelDevice(cluster.cpus[:2]), pt.function(write) if is_compiled else write
+    x = pt.asarray([5, 6, 7], device=group if place == "parallel" else cluster.cpus[0])
+    indices = pt.asarray([0, 3], device={"here": "CPU:0", "elsewhere": cluster.cpus[1]}.get(place, x.device))
+    alias = x.to_device(x.device) if is_shared else None
+
+    def contents(x):
+        return (group.unpack(x)[1] if place == "parallel" else x).tolist()
+
+    for key in (indices, (None, indices)):
+        with pytest.raises(pt.errors.OutOfRange, match=r"test_remote_device.py:\d+: .*the index 3"):
+            write(x, key, 9)
+        assert contents(x) == [5, 6, 7]
+    write(x, indices % 2, 11)
+    assert contents(x)[0] == 11
+    assert alias is None or contents(alias) == [5, 6, 7]
+    pt.context().wait()
+
+
+def test_an_assignment_that_raises_an_earlier_error_changes_nothing(remote):
+    v, x = pt.Variable(M, device=remote), pt.asarray(M, device=remote)
+    for target in (v, x):
+        checked(-x)
+        with pytest.raises(pt.errors.InvalidArgument, match="not positive"):
+            target[0] = pt.zeros(2, device=remote)
+        np.testing.assert_array_equal(target, M)
+
+
+@pytest.mark.parametrize("hidden_by", ["another thread", "a move"])
+def test_a_variable_never_takes_a_failed_value(cluster, remote, hidden_by):
+    v, w, x = pt.Variable(M, device=remote), pt.Variable(M, device=remote), pt.asarray(M, device=remote)
+    bad = checked(-x)
+    if hidden_by == "a move":
+        with suppress(pt.errors.InvalidArgument):
+            bad.to_device(cluster.cpus[1]).numpy()
+    in_thread(w.assign, x).result(PATIENCE)
+    with pytest.raises(pt.errors.InvalidArgument, match="not positive"):
+        v.assign(bad)
+    np.testing.assert_array_equal(v, M)
+
+
+def test_assignments_stop_waiting_once_failed_values_are_gone(remote):
+    v, x = pt.Variable(M, device=remote), pt.asarray(M, device=remote)
+    with suppress(pt.errors.InvalidArgument):
+        checked(-x).numpy()
+    v.assign(x + 1)
+    gc.collect()
+    v.numpy()
+    heard = remote.stream.link.channel.received_bytes
+    v.assign(x + 1)
+    assert remote.stream.link.channel.received_bytes == heard
+
+
+def test_clearing_forgets_every_threads_error(remote):
+    x = pt.asarray(M, device=remote)
+    in_thread(checked, -x).result(PATIENCE)
+    checked(-x)
+    pt.context().clear_error()
+    pt.context().wait()
+    np.testing.assert_array_equal(x, M)
+
+
+def test_rules_passes_seeds_and_exports_work_there(remote):
+    x, seen = pt.asarray(1.0, device=remote), []
+    doubled = pt.custom_vjp(lambda x: 2 * x)
+    doubled.defvjp(lambda x: (2 * x, x), lambda x, cotangent: (7 * cotangent,))
+    handle = pt.register_pass(lambda graph: seen.append(graph) or graph, device_type="CPU")
+    try:
+        slope = pt.function(pt.grad(doubled))
+        assert [slope(x).item(), slope(x).item(), len(seen)] == [7, 7, 1]
+    finally:
+        handle.remove()
+    draws = []
+    for device in ("CPU:0", remote):
+        pt.random.seed(1)
+        with pt.device(device):
+            draws.append(pt.random.uniform((5,)).tolist())
+    assert draws[0] == draws[1]
+    assert np.from_dlpack(x, device="cpu") == 1
+    with pytest.raises(BufferError):
+        np.from_dlpack(x, copy=False)
+
+
+def test_a_tensor_too_large_to_fetch_costs_no_connection(remote, monkeypatch):
+    x = pt.ones(1 << 16, device=remote)
+    monkeypatch.setattr(frames, "MEMORY_BYTES", 1 << 16)
+    with pytest.raises(pt.errors.ResourceExhausted, match="this machine's memory"):
+        x.numpy()
+    assert pt.sum(x).item() == 1 << 16
+
+
 def test_memory_that_runs_out_on_the_worker_is_an_error_there(remote):
     with pytest.raises(pt.errors.ResourceExhausted):
-        pt.broadcast_to(pt.asarray(1.0, device=remote), (1 << 45,)).numpy()
+        pt.exp(pt.broadcast_to(pt.arange(2.0, device=remote), (1 << 44, 2)))[0].numpy()
     with pytest.raises(pt.errors.ResourceExhausted, match="memory of"):
         pt.broadcast_to(pt.asarray(1.0), (1 << 45,)).to_device(remote)
     assert pt.asarray(2, device=remote).item() == 2

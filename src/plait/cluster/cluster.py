@@ -113,7 +113,7 @@ class Cluster:
         while True:
             self._require_open()
             errors = membership.at_once(Task.silence_error, self._tasks.values())
-            silent = [task.name for task, error in errors.items() if error]
+            silent = [task.name for task, error in errors.items() if isinstance(error, Unavailable | DeadlineExceeded)]
             try:
                 spec = self._launcher.find(silent, max(deadline - monotonic(), 0)) if self._launcher else self.spec
                 return self.update(spec, min(max(deadline - monotonic(), 0), patience))
@@ -161,6 +161,9 @@ class Cluster:
                         device.wait()
         finally:
             self._shut()
+
+    def __repr__(self) -> str:
+        return "Cluster(closed)" if self._is_closed else f"Cluster({self.spec})"
 
     def __enter__(self) -> Self:
         return self

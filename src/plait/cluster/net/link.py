@@ -19,6 +19,7 @@ from plait.base.errors import DeadlineExceeded, Error, FailedPrecondition, Unava
 from plait.cluster.keys import Key
 from plait.cluster.net import channel, messages, transport
 from plait.cluster.net.messages import Failure, Hello, Message, Question, Reply, Welcome
+from plait.cluster.net.spinning import Spinner
 from plait.cluster.net.transport import Address
 from plait.core import scope
 
@@ -49,6 +50,7 @@ class Link:
         self.outbox: deque[Message] = deque()
         self.failure: Failure | None = None
         self.waiters: list[None] = []
+        self._spinner = Spinner()
         self._lock, self._numbers = threading.Lock(), itertools.count()
         self._slots: dict[int, list[Reply]] = {}
         _open.add(self)
@@ -79,7 +81,7 @@ class Link:
         return slot[0]
 
     def wait(self, is_done: Callable[[], Any]) -> None:
-        wait_for_any((self,), is_done)
+        drive((self,), is_done, self._spinner)
         if self.failure and not is_done():
             raise self.failure.error()
 
@@ -88,7 +90,7 @@ class Link:
         with _Interrupts():
             self.turn()
 
-    def turn(self) -> None:
+    def turn(self, listens: bool = True) -> None:
         """Do all that needs no waiting."""
         with self._lock:
             if self.failure:
@@ -97,7 +99,7 @@ class Link:
                 if outbox := self.outbox:
                     self.channel.post([outbox.popleft() for _ in range(len(outbox))])
                 is_drained = self.channel.push()
-                while (self._slots or not is_drained) and (replies := self.channel.receive()) is not None:
+                while listens and (self._slots or not is_drained) and (replies := self.channel.receive()) is not None:
                     for reply in replies:
                         self._slots.pop(reply.number).append(reply)
             except BaseException as error:  # whatever it was, a frame may be cut short
@@ -121,30 +123,38 @@ class Link:
         return self.channel
 
 
-def wait_for_any(links: Sequence[Link], is_done: Callable[[], Any]) -> None:
-    """Drive the links until `is_done` or until one has failed, as it does when its worker has been silent too long."""
+def drive(links: Sequence[Link], is_done: Callable[[], Any], spinner: Spinner | None = None) -> None:
+    """Return when `is_done`, or when a link has failed, as it does when its worker has been silent too long.
+
+    Only the last link's replies wake this thread. Workers answer at about one time, and each wake-up slows them.
+    """
     started = monotonic()
+    *others, last = [link.channel for link in links]
     with _Interrupts() as interrupts:
         for link in links:
             link.waiters.append(None)
         try:
-            while True:
-                now, nap = monotonic(), _NAP_SECONDS
+            for link in links:
+                link.turn(listens=False)
+            while not is_done():
+                nap = _NAP_SECONDS
                 for link in links:
-                    link.turn()
-                if is_done():
-                    return
-                for link in links:
-                    if now - max(link.channel.heard, started) > link.silence:
-                        silence = f"{link.name} at {link.address} has been silent for {link.silence:.3g} s"
-                        link.close(DeadlineExceeded(silence))
                     if link.failure:
                         return
                     if len(link.waiters) > 1:
                         nap = _SHARED_NAP_SECONDS
                 interrupts.deliver()
+                channel.wait((last,), nap, others, spinner)
+                now = monotonic()
+                for link in links:
+                    link.turn()
+                if is_done():
+                    return
                 scope.require_uncancelled()
-                channel.wait([link.channel for link in links], nap)
+                for link in links:
+                    if now - max(link.channel.heard, started) > link.silence:
+                        silence = f"{link.name} at {link.address} has been silent for {link.silence:.3g} s"
+                        link.close(DeadlineExceeded(silence))
         finally:
             for link in links:
                 link.waiters.pop()
@@ -158,7 +168,7 @@ class _Interrupts:
     def __enter__(self) -> "_Interrupts":
         self.caught: tuple[Any, ...] = ()
         self.handler = _signal.getsignal(_signal.SIGINT)
-        if callable(self.handler) and threading.current_thread() is threading.main_thread():
+        if callable(self.handler) and threading.get_ident() == threading.main_thread().ident:
             _signal.signal(_signal.SIGINT, self._catch)
         else:
             self.handler = None

@@ -8,7 +8,7 @@ from msgspec import Meta, Struct
 from plait.base import errors
 from plait.base.errors import Error, InvalidArgument
 
-VERSION = 1
+VERSION = 2
 CONNECT_SECONDS = 10.0
 SILENCE_SECONDS = 15.0
 COLLECTIVE_SECONDS = 300.0
@@ -164,6 +164,10 @@ class Sync(Question):
 
     ids: list[Id]
     thread: int | None
+
+
+class Forget(Question):
+    """Drops the errors that nobody has seen."""
 
 
 class Ping(Question):

@@ -7,8 +7,8 @@ full, which keeps the slots in order with the headers; an eventfd counts the slo
 import fcntl
 import mmap
 import os
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 
 IS_SUPPORTED = hasattr(os, "memfd_create") and hasattr(os, "eventfd")
 LEAST_BYTES = 1 << 15
@@ -18,7 +18,7 @@ _BYTES = SLOT_BYTES * SLOTS
 Take = Callable[[memoryview, memoryview], None]
 
 
-def _copy(place: memoryview, slot: memoryview) -> None:
+def copy(place: memoryview, slot: memoryview) -> None:
     place[:] = slot
 
 
@@ -29,7 +29,8 @@ class Ring:
         self._slots = [memory[start : start + SLOT_BYTES] for start in range(0, _BYTES, SLOT_BYTES)]
         self._position, self._free = 0, SLOTS
         self.emptied = emptied
-        self._take: Take = _copy
+        self.take: Take = copy
+        """Empties a slot into its place. A sum adds on the way, which saves a pass over memory."""
 
     def write(self, data: memoryview) -> int:
         """Fill one slot, if one is free, and say how many bytes that took."""
@@ -45,18 +46,9 @@ class Ring:
 
     def read(self, place: memoryview) -> int:
         slot = self._next(len(place))
-        self._take(place[: len(slot)], slot)
+        self.take(place[: len(slot)], slot)
         os.eventfd_write(self.emptied, 1)
         return len(slot)
-
-    @contextmanager
-    def taking(self, take: Take) -> Iterator[None]:
-        """Have `take(place, slot)` stand in for the copy. A sum adds on the way, which saves a pass over memory."""
-        self._take = take
-        try:
-            yield
-        finally:
-            self._take = _copy
 
     def _next(self, size: int) -> memoryview:
         self._position = (self._position + 1) % SLOTS

@@ -9,8 +9,9 @@ import numpy as np
 
 from plait.base import dtypes
 from plait.base.cache import Cache
-from plait.base.errors import Error, Unimplemented
+from plait.base.errors import Error, ResourceExhausted, Unimplemented
 from plait.base.names import DeviceName
+from plait.cluster.net import frames
 from plait.cluster.net import messages as m
 from plait.cluster.remote import shared, together
 from plait.cluster.remote.program import Program, RemoteFunction
@@ -42,6 +43,8 @@ class RemoteDevice(Device):
         return Value(spec, self, self.stream.put(array))
 
     def to_numpy(self, value: Value) -> np.ndarray:
+        if (size := value.spec.size * value.spec.dtype.itemsize) > frames.MEMORY_BYTES:
+            raise ResourceExhausted(f"{size:,} bytes do not fit in this machine's memory").at(f"numpy({value.spec})")
         return self.stream.fetch(value.payload)
 
     def adopt(self, value: Value) -> Value:
@@ -55,10 +58,12 @@ class RemoteDevice(Device):
         copy, stamped = handle.copies.get(target, (None, None))
         if copy is None or stamped != stamp:
             ticket, copy = source.stream.new_handle(), target.new_handle()
-            source.stream.queue(m.Offer(ticket.id, *source.stream.ids_of((handle,))))
-            source.stream.flush()
-            target.queue(m.Receive(copy.id, source.stream.peer, ticket.id, target.origin()), is_risky=True)
+            with target.keeper.ordering:
+                source.stream.queue(m.Offer(ticket.id, *source.stream.ids_of((handle,))))
+                target.queue(m.Receive(copy.id, source.stream.peer, ticket.id, target.origin()), is_risky=True)
             target.hold_for_transfer(ticket)
+            target.keeper.wake()  # Ctrl-C may come before they are sent
+            source.stream.flush()
             target.flush()
             handle.copies[target] = copy, stamp
         return Value(value.spec.on(self), self, copy)
@@ -91,12 +96,13 @@ class RemoteDevice(Device):
     def call_together(
         self, members: Sequence[Device], graphs: Sequence[Graph], inputs: Sequence[Sequence[Value]]
     ) -> list[Values] | None:
-        peers = [
-            each for each in members if isinstance(each, RemoteDevice) and each.stream.keeper is self.stream.keeper
-        ]
-        if len(set(peers)) != len(members):
-            return None
-        return together.call([each.program(graph) for each, graph in zip(peers, graphs, strict=True)], inputs)
+        keeper = self.stream.keeper
+        programs = {
+            each: each.program(graph)
+            for each, graph in zip(members, graphs, strict=True)
+            if type(each) is RemoteDevice and each.stream.keeper is keeper
+        }
+        return together.call(list(programs.values()), inputs) if len(programs) == len(members) else None
 
     def share(self, name: str, variable: Any) -> None:
         variable._cell = shared.create(self, m.require_name(name, "a shared name"), variable._cell.stored())
@@ -118,6 +124,8 @@ class RemoteDevice(Device):
 
     def clear_error(self) -> None:
         with suppress(Error):
+            self.stream.ask(m.Forget(0))
+        with suppress(Error):  # the loss of the worker counts as seen too
             self.stream.wait()
 
     def lower(self, graph: Graph, reusable: Mapping[int, int], target: str | None) -> Lowered:

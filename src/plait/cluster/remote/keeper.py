@@ -14,6 +14,8 @@ class Keeper:
         self.streams: tuple[Stream, ...] = ()
         self.is_asleep = True
         """While streams are in use it looks often, since waking it for each request would cost more."""
+        self.ordering = threading.Lock()
+        """Held to queue requests in which workers wait for one another, so that all meet them in one order."""
         self._woken, self._is_stopped = threading.Event(), False
         self._thread = threading.Thread(target=self._run, name="plait-cluster", daemon=True)
         self._thread.start()

@@ -1,6 +1,7 @@
 """A graph that is sent once to a remote device, and then called by its id."""
 
-from collections.abc import Mapping, Sequence
+import threading
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from plait.base.cache import Cache
@@ -9,13 +10,15 @@ from plait.base.ownership import ALONE, references
 from plait.cluster.net import frames
 from plait.cluster.net.messages import Call, Define
 from plait.cluster.remote.stream import BATCH, Handle, Stream
-from plait.core.graph import Graph, substitute_attr
+from plait.core.graph import Graph, Node, substitute_attr
 from plait.core.handler import Executable, Values
 from plait.core.scope import current
 from plait.core.spec import Spec
 from plait.core.value import Value
 from plait.devices.cpu.device import LARGE_WORK
 from plait.formats import graph_encoding
+from plait.primitives.assembly import place
+from plait.primitives.indexing import scatter
 
 if TYPE_CHECKING:
     from plait.cluster.remote.device import RemoteDevice
@@ -34,7 +37,8 @@ class Program:
         self._encoded, self._handle = graph_encoding.encode(graph), Handle()
         self._handle.stream = None  # type: ignore[assignment]
         self._specs: Cache[tuple[Spec, ...], tuple[Spec, ...]] = Cache(256)
-        names = _op_names(graph)
+        self._defining = threading.Lock()
+        names = {node.op.name for node in _nodes(graph)}
         self.can_loop, self.has_collective = not names.isdisjoint(("while_loop", "scan")), "collective" in names
         values = [*operands, *[value for node in graph.nodes for value in node.outputs]]
         self.is_small = (
@@ -43,40 +47,52 @@ class Program:
             and all(node.op.element or node.op.loops for node in graph.nodes)
         )
         """If so, it cannot fail by itself, and is not worth a message of its own."""
+        self.is_awaited = _may_assign(graph, reusable if is_function else {})
+        """If so, its errors are raised at the call. Later, `x` would have given up its value for a failed one."""
 
     def id_on(self, stream: Stream) -> int:
-        handle = self._handle
-        if handle.stream is not stream:
-            handle, code = stream.new_handle(), frames.as_array(self._encoded)
-            stream.queue(Define(handle.id, code, self.is_function, list(self.reusable.items())), is_risky=True)
-            self._handle = handle
-        return handle.id
+        if self._handle.stream is not stream:
+            with self._defining:  # a second definition would free the first, under the thread that is calling it
+                if self._handle.stream is not stream:
+                    handle, code = stream.new_handle(), frames.as_array(self._encoded)
+                    stream.queue(Define(handle.id, code, self.is_function, list(self.reusable.items())), is_risky=True)
+                    self._handle = handle
+        return self._handle.id
 
-    def start(self, inputs: Sequence[Handle], outputs: Sequence[Handle]) -> None:
-        stream = self.device.stream
+    def _start(self, stream: Stream, inputs: Sequence[Handle], outputs: Sequence[Handle], awaits: bool) -> None:
         call = Call(self.id_on(stream), stream.ids_of(inputs), [handle.id for handle in outputs])
+        if awaits:  # an earlier error must not be raised after the change
+            stream.settle(inputs)
         if self.is_small and not current().cancellations:
             return stream.submit(call)
         call.origin = stream.origin(self.can_loop)
         stream.queue(call, is_risky=True)
         try:
             stream.flush()
+            if awaits:
+                stream.settle(outputs)
         except BaseException as error:
             if self.reusable:  # some variables may be overwritten, so all must take their new values
                 vars(error)["_results"] = tuple(outputs)
             raise
 
     def on_payloads(self, *inputs: Handle) -> Any:
-        new = self.device.stream.new_handle
+        stream = self.device.stream
+        new = stream.new_handle
         outputs = (new(),) if len(self.graph.outputs) == 1 else tuple([new() for _ in self.graph.outputs])
-        self.start(inputs, outputs)
+        self._start(stream, inputs, outputs, self.is_awaited)
         return outputs[0] if len(outputs) == 1 else outputs
 
     def __call__(self, inputs: Sequence[Value]) -> Values:
-        specs, new = self.result_specs(inputs), self.device.stream.new_handle
-        outputs = [new() for _ in specs]
-        self.start([value.payload for value in inputs], outputs)
-        return tuple([Value(spec, self.device, handle) for spec, handle in zip(specs, outputs, strict=True)])
+        return self.started(inputs, self.is_awaited)
+
+    def started(self, inputs: Sequence[Value], awaits: bool = False) -> Values:
+        results = self.new_results(stream := self.device.stream, inputs)
+        self._start(stream, [value.payload for value in inputs], [value.payload for value in results], awaits)
+        return results
+
+    def new_results(self, stream: Stream, inputs: Sequence[Value]) -> Values:
+        return tuple([Value(spec, self.device, stream.new_handle()) for spec in self.result_specs(inputs)])
 
     def result_specs(self, inputs: Sequence[Value]) -> tuple[Spec, ...]:
         given = () if self.graph.is_static else tuple([value.spec for value in inputs])
@@ -93,9 +109,9 @@ class Program:
             handle = inputs[source].payload
             if is_free and references(handle) == ALONE + 1:
                 kept[out], handle.copies = handle, None
-        new = self.device.stream.new_handle
-        outputs = tuple([kept.get(out) or new() for out in range(len(self.graph.outputs))])
-        self.start([value.payload for value in inputs], outputs)
+        stream = self.device.stream
+        outputs = tuple([kept.get(out) or stream.new_handle() for out in range(len(self.graph.outputs))])
+        self._start(stream, [value.payload for value in inputs], outputs, self.is_awaited)
         return outputs
 
 
@@ -109,5 +125,19 @@ class RemoteFunction(Executable):
         return self._program.overwriting(arguments[:count], arguments[count:])
 
 
-def _op_names(graph: Graph) -> set[str]:
-    return {node.op.name for node in graph.nodes}.union(*[_op_names(g) for n in graph.nodes for g in n.subgraphs])
+def _may_assign(graph: Graph, variables: Mapping[int, int]) -> bool:
+    """Whether an output may be a tensor that was given, after `x[i] = v`. The worker itself guards variables."""
+    held = set(variables.values())
+    given = {value.spec.on(None) for n, value in enumerate(graph.inputs) if n not in held}
+    alike = [value for n, value in enumerate(graph.outputs) if n not in variables and value.spec.on(None) in given]
+    return bool(alike) and (
+        any(value in graph.makers and graph.makers[value].op is place for value in alike)
+        or any(node.op is scatter and node.attrs["mode"] == "set" for node in _nodes(graph))
+    )
+
+
+def _nodes(graph: Graph) -> Iterator[Node]:
+    for node in graph.nodes:
+        yield node
+        for inner in node.subgraphs:
+            yield from _nodes(inner)

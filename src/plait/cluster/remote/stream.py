@@ -41,6 +41,10 @@ class _Claim(weakref.ref[Handle]):
     id: int
 
 
+def issuing_line() -> str:
+    return m.text(scope.blamed() or user_line())
+
+
 class Stream:
     def __init__(self, link: Link, ask_aside: Callable[[m.Question], Any], keeper: "Keeper") -> None:
         self.link, self.peer = link, m.Peer(link.name, link.address, link.welcome.secret)
@@ -50,6 +54,7 @@ class Stream:
         """What other workers must keep until this one has come so far."""
         self._claims: dict[int, _Claim] = {}
         self._dropped: deque[_Claim] = deque()
+        self._drop = self._dropped.append
         self._issued = self._risky = self._confirmed = self._settled = self._marked = self._tended = 0
         self._marks: deque[tuple[int, list[m.Reply]]] = deque()
         self._tags: dict[Any, tuple[int, int]] = {}
@@ -58,7 +63,7 @@ class Stream:
 
     def new_handle(self) -> Handle:
         handle = Handle()
-        claim = _Claim(handle, self._dropped.append)
+        claim = _Claim(handle, self._drop)
         handle.id = claim.id = id = next(self.ids)
         handle.stream, handle.copies, self._claims[id] = self, None, claim
         return handle
@@ -69,14 +74,14 @@ class Stream:
             raise Unavailable(f"a tensor was lost with the worker that was {self.link.name} when it was made")
         return ids
 
-    def origin(self, can_loop: bool = False, tag: int = 0) -> m.Origin:
+    def origin(self, can_loop: bool = False) -> m.Origin:
         """For the next request."""
-        cancellations = scope.current().cancellations
-        if not tag and (cancellations or can_loop):
+        tag, cancellations = 0, scope.current().cancellations
+        if cancellations or can_loop:
             scope.require_uncancelled()
             tag = self._tags.get(cancellations, (0, 0))[0] or next(self.ids)
             self._tags[cancellations] = tag, self._issued + BATCH  # other threads' requests may come first
-        return m.Origin(m.text(scope.blamed() or user_line()), threading.get_ident(), tag)
+        return m.Origin(issuing_line(), threading.get_ident(), tag)
 
     # Sending
 
@@ -129,17 +134,20 @@ class Stream:
         """Return once it has left, so that no more bytes are in flight than the connection holds."""
         link = self.link
         self._queue_frees()
-        self.queue(request)
+        self.queue(request, is_risky=True)
         self.flush()
         self._interruptible(link.wait, lambda: not link.outbox and link.channel.is_drained and not link.failure)
 
     def _queue_frees(self) -> None:
-        while dropped := self._dropped:
+        dropped, claims = self._dropped, self._claims
+        while dropped:
             ids: list[int] = []
-            with suppress(IndexError):
+            try:
                 while dropped and len(ids) < _FREES_PER_MESSAGE:
                     ids.append(id := dropped.popleft().id)
-                    del self._claims[id]
+                    del claims[id]
+            except IndexError:  # another thread took the last
+                pass
             self.link.outbox.append(m.Free(ids))
 
     # Hearing back
@@ -154,23 +162,29 @@ class Stream:
             self.failures += 1
             raise
         self._passed(issued)
+        if reply.info is True:  # a fetch or a sync says so if the session holds no error
+            self._settled = issued
         return reply
 
     def fetch(self, handle: Handle) -> np.ndarray:
         return self.ask(m.Fetch(0, self.ids_of((handle,))[0], threading.get_ident())).arrays[0]
 
+    @property
+    def is_settled(self) -> bool:
+        """Whether every value is known to be sound."""
+        return self._risky <= self._settled
+
     def settle(self, handles: Sequence[Handle]) -> None:
-        ids, issued = self.ids_of(handles), self._issued
-        if self._risky > self._settled or self.failures:
+        ids = self.ids_of(handles)
+        if not self.is_settled:
             self.ask(m.Sync(0, ids, threading.get_ident()))
-            self._settled = issued
 
     def wait(self) -> None:
         """Raise the first error that nobody has seen. The loss of the worker is raised once."""
         if (issued := self._issued) > self._confirmed:
             try:
                 self.ask(m.Sync(0, [], None))
-                self._confirmed = self._settled = issued
+                self._confirmed = issued
             finally:
                 if self.link.failure:
                     self._confirmed = issued
@@ -224,6 +238,8 @@ class Stream:
             self.transfers.clear()
             link.outbox.clear()
         elif link.has_work and not link.waiters:
+            link.waiters.append(None)  # a thread that comes now must know that its reply may be taken
             link.turn()
+            link.waiters.pop()
         is_used, self._tended = self._issued > self._tended or not link.channel.is_drained, self._issued
         return is_used

@@ -1,51 +1,57 @@
 """One step of a parallel device whose members are remote: one message to each, and collectives among themselves."""
 
+import operator
 import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 
 from plait.base.errors import Cancelled, DeadlineExceeded, Error, ResourceExhausted, Unavailable
 from plait.cluster.net import messages as m
-from plait.cluster.net.link import wait_for_any
+from plait.cluster.net.link import drive
 from plait.cluster.remote.program import Program
-from plait.cluster.remote.stream import Handle, Stream
+from plait.cluster.remote.stream import Handle, Stream, issuing_line
+from plait.core import scope
 from plait.core.handler import Values
 from plait.core.value import Value
 
 _OF_PEERS = (Unavailable, DeadlineExceeded)
-_ordering = threading.Lock()  # members must meet the collectives of different threads in one order
 
 
 def call(programs: Sequence[Program], inputs: Sequence[Sequence[Value]]) -> list[Values]:
     """It returns only when no member can fail, so either every member's variables change or none."""
-    if not programs[0].has_collective:
-        results = [program(values) for program, values in zip(programs, inputs, strict=True)]
+    if programs[0].has_collective:
+        return _meet(programs, inputs)
+    results = [program.started(values) for program, values in zip(programs, inputs, strict=True)]
+    streams = [program.device.stream for program in programs]
+    if not all([stream.is_settled for stream in streams]):  # noqa: C419 (a list is quicker)
         with ExitStack() as settling:  # every member's error is collected, and the first member's is raised
-            for program in programs:
-                settling.callback(_settle, program.device.stream)
-        return results
-    streams, groups = tuple(program.device.stream for program in programs), programs[0].device.groups
-    tags = [next(stream.ids) for stream in streams]
-    results, calls, origin = [], [], streams[0].origin(tag=tags[0])
-    for program, stream, values, tag in zip(programs, streams, inputs, tags, strict=True):
-        outputs = tuple([Value(spec, program.device, stream.new_handle()) for spec in program.result_specs(values)])
+            for stream, values in zip(streams, results, strict=True):
+                settling.callback(_settle, stream, values)
+    return results
+
+
+def _meet(programs: Sequence[Program], inputs: Sequence[Sequence[Value]]) -> list[Values]:
+    scope.require_uncancelled()
+    line, thread, groups = issuing_line(), threading.get_ident(), programs[0].device.groups
+    results, calls = [], {}
+    for program, values in zip(programs, inputs, strict=True):
+        stream = program.device.stream
+        results.append(outputs := program.new_results(stream, values))
         given, made = stream.ids_of([value.payload for value in values]), [value.payload.id for value in outputs]
-        calls.append(m.Call(program.id_on(stream), given, made, m.Origin(origin.line, origin.thread, tag)))
-        results.append(outputs)
+        calls[stream] = m.Call(program.id_on(stream), given, made, m.Origin(line, thread, next(stream.ids)))
+    streams, slots = tuple(calls), {}
     try:
-        with _ordering:
+        with streams[0].keeper.ordering:
             group = groups.get(streams) or groups.put(streams, _join(streams))
-            slots = []
-            for stream, request, membership in zip(streams, calls, group, strict=True):
-                request.group = membership.id
-                stream.queue(request)
-                slots.append(stream.send(m.Sync(0, [], threading.get_ident())))
-        errors = _outcomes(streams, slots, tags)
+            for stream, membership in zip(streams, group, strict=True):
+                calls[stream].group = membership.id
+                stream.queue(calls[stream])
+                slots[stream] = stream.send(m.Sync(0, [], thread))
+        errors = _outcomes(slots, calls)
     except BaseException:
         groups.pop(streams, None)
-        for stream, tag in zip(streams, tags, strict=True):
-            stream.cancel_tag(tag)
+        _cancel(streams, calls)
         raise
     if errors:
         groups.pop(streams, None)
@@ -53,9 +59,15 @@ def call(programs: Sequence[Program], inputs: Sequence[Sequence[Value]]) -> list
     return results
 
 
-def _settle(stream: Stream) -> None:
+def _cancel(streams: Iterable[Stream], calls: dict[Stream, m.Call]) -> None:
+    for stream in streams:
+        if origin := calls[stream].origin:
+            stream.cancel_tag(origin.tag)
+
+
+def _settle(stream: Stream, values: Values) -> None:
     try:
-        stream.settle(())
+        stream.settle([value.payload for value in values])
     except Error as error:
         raise _naming(error, stream) from None
 
@@ -77,22 +89,22 @@ def _join(streams: Sequence[Stream]) -> list[Handle]:
     return handles
 
 
-def _outcomes(streams: Sequence[Stream], slots: Sequence[list[m.Reply]], tags: Sequence[int]) -> list[Error]:
+def _outcomes(pending: dict[Stream, list[m.Reply]], calls: dict[Stream, m.Call]) -> list[Error]:
     """The members' errors, with the cause first and then those that it led to."""
-    pending = {stream: (slot, tag) for stream, slot, tag in zip(streams, slots, tags, strict=True)}
     errors: list[tuple[int, Error]] = []
     while pending:
-        wait_for_any([stream.link for stream in pending], lambda: any(slot for slot, _ in pending.values()))
+        drive([stream.link for stream in pending], lambda: any(pending.values()))
         was_sound = not errors
-        for stream in [stream for stream, (slot, _) in pending.items() if slot or stream.link.failure]:
-            slot, _ = pending.pop(stream)
-            if not slot and stream.link.failure:
-                errors.append((1, stream.link.failure.error()))
-            elif slot[0].failure:
+        for stream, slot in list(pending.items()):
+            if slot and slot[0].failure:
                 stream.failures += 1
                 error = _naming(slot[0].failure.error(), stream)
                 errors.append((3 if isinstance(error, Cancelled) else 2 * isinstance(error, _OF_PEERS), error))
+            elif not slot:
+                if not stream.link.failure:
+                    continue
+                errors.append((1, stream.link.failure.error()))
+            del pending[stream]
         if errors and was_sound:
-            for stream, (_, tag) in pending.items():
-                stream.cancel_tag(tag)
-    return [error for _, error in sorted(errors, key=lambda ranked: ranked[0])]
+            _cancel(pending, calls)
+    return [error for _, error in sorted(errors, key=operator.itemgetter(0))] if errors else []

@@ -11,6 +11,7 @@ from plait.base.errors import Cancelled, DeadlineExceeded, Error, InvalidArgumen
 from plait.cluster.net import channel, messages
 from plait.cluster.net.channel import Channel
 from plait.cluster.net.messages import Failure, Message, Question, Reply
+from plait.cluster.net.spinning import Spinner
 from plait.core import scope
 
 _NAP_SECONDS = 0.05
@@ -39,9 +40,9 @@ class Connection:
         self.reported: Error | None = None
         self.tag = 0
         self.cancelled_tags: dict[int, None] = {}
-        self.peers: list[Channel] = []
+        self.peers: set[Channel] = set()
         """The other channels on which someone waits while this connection is busy."""
-        self._beaten = monotonic()
+        self._beaten, self._spinner = monotonic(), Spinner()
 
     @property
     def cancelled(self) -> bool:
@@ -60,7 +61,7 @@ class Connection:
                 if batch is None:
                     if own.is_inside_frame or not self.is_greeted:
                         self._require_heard(own, "stopped in the middle of a request")
-                    channel.wait((own,), min(_IDLE_SECONDS, self.silence / 2))
+                    channel.wait((own,), min(_IDLE_SECONDS, self.silence / 2), (), self._spinner)
                     continue
                 self.is_busy, self.reported = True, None
                 batch.reverse()
@@ -85,7 +86,7 @@ class Connection:
             self._require_heard(own, "does not read its replies")
             if own.is_hung_up():
                 raise Unavailable("it left before its reply was sent")
-            channel.wait((), _NAP_SECONDS, writing=(own,))
+            channel.wait((), _NAP_SECONDS, (own,), self._spinner)
 
     def _require_heard(self, own: Channel, complaint: str) -> None:
         if monotonic() - own.heard > self.silence:
@@ -102,7 +103,7 @@ class Connection:
             self.is_lost |= own.is_hung_up()
             if monotonic() - self._beaten > self.silence / 5:
                 self._beaten = monotonic()
-                for each in (own, *self.peers):
+                for each in (own, *self.peers.copy()):
                     each.beat()
 
 

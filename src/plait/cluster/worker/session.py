@@ -7,7 +7,7 @@ import logging
 import operator
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from time import perf_counter
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -43,6 +43,7 @@ class Session:
         self.is_closed = False
         self._offers: dict[int, Value | Error] = {}
         self._unseen: dict[int | None, Error] = {}
+        self._failed_ids: set[int] = set()
         self._sources: dict[str, Link] = {}
         shared = worker.shared
         self.handlers: Handlers = {
@@ -51,7 +52,8 @@ class Session:
             m.Call: self._call,
             m.Free: self._free,
             m.Fetch: self._fetch,
-            m.Sync: lambda request: self._require_sound(request.ids, request.thread),
+            m.Sync: self._sync,
+            m.Forget: lambda request: self._unseen.clear(),
             m.Ping: lambda request: None,
             m.Offer: self._offer,
             m.Receive: lambda request: self._make(request.id, request.origin, self._taken, request),
@@ -95,6 +97,7 @@ class Session:
             self.table[id] = make(*arguments)
         except Exception as error:
             self.table[id] = self._failed(error, origin, f"a request on {self.name}")
+            self._failed_ids.add(id)
         self.connection.tag = 0
 
     def _call(self, request: m.Call) -> None:
@@ -111,7 +114,7 @@ class Session:
                 self.connection.tag = origin.tag
                 scope.require_uncancelled()
             if request.group is None:
-                results = program.run(request, values)
+                results: Sequence[Any] = program.run(request, values)
             else:
                 results = self._get(request.group, Group).call(program, values)
         except Exception as error:
@@ -122,6 +125,7 @@ class Session:
             meter.ran(perf_counter() - started)
 
     def _free(self, request: m.Free) -> None:
+        self._failed_ids.difference_update(request.ids)
         for id in request.ids:
             self._offers.pop(id, None)
             if type(gone := self.table.pop(id, None)) is Group:
@@ -130,7 +134,11 @@ class Session:
     def _fetch(self, request: m.Fetch) -> Answer:
         if self._unseen:
             self._require_sound([request.id], request.thread)
-        return Answer(self.device.to_numpy(self._sound(request.id)))
+        return Answer(self.device.to_numpy(self._sound(request.id)), info=self._holds_no_error())
+
+    def _sync(self, request: m.Sync) -> Answer:
+        self._require_sound(request.ids, request.thread)
+        return Answer(info=self._holds_no_error())
 
     def _read(self, request: m.Read) -> Value:
         spec = Spec(map(operator.index, request.shape), request.dtype)
@@ -148,6 +156,9 @@ class Session:
 
     # Errors
 
+    def _holds_no_error(self) -> bool:
+        return not (self._failed_ids or self._unseen)
+
     def _failed_results(self, request: m.Call, program: Program | None, cause: Exception) -> list[Any]:
         if type(group := self.table.get(request.group)) is Group:  # type: ignore[arg-type]
             group.close()  # which releases the other members
@@ -157,6 +168,9 @@ class Session:
         results: list[Any] = [error] * len(request.outputs)
         for out, source in program.reusable.items() if program else ():  # a call that fails changes no variable
             results[out] = self.table.get(request.inputs[source], error)
+        self._failed_ids.update(
+            id for id, each in zip(request.outputs, results, strict=True) if isinstance(each, Error)
+        )
         if request.group is not None or (program and program.reusable):  # no result need show that it failed
             self._remember(error, request.origin, even_if_cancelled=request.group is not None)
         return results
@@ -249,11 +263,16 @@ class Session:
     def admit(self, key: bytes, rank: int, channel: Channel) -> None:
         with self.changed:
             for place in [place for place, each in self.arrivals.items() if each.is_hung_up()]:
-                self.arrivals.pop(place).close()
+                self.hang_up_on(self.arrivals.pop(place))
             if self.is_closed or (key, rank) in self.arrivals or len(self.arrivals) >= m.MAX_MEMBERS:
                 raise Unavailable("the session takes no such member")
             self.arrivals[key, rank] = channel
+            self.connection.peers.add(channel)  # it waits from now, however much work comes before the collective
             self.changed.notify_all()
+
+    def hang_up_on(self, peer: Channel) -> None:
+        self.connection.peers.discard(peer)
+        peer.close()
 
     def cancel(self, tag: int) -> None:
         with self.changed:
