@@ -1,6 +1,7 @@
 """Each way that plain loops are scheduled, on whole numbers so that NumPy's answer is exact."""
 
 import ctypes
+import dataclasses
 import mmap
 import sys
 
@@ -97,7 +98,9 @@ def test_depthwise_convolution(size, step, channels):
         if xp is pt:
             return [pt.nn.conv2d(x, w, step, size // 2, groups=channels)]
         padded = np.pad(x, [(0, 0), (size // 2,) * 2, (size // 2,) * 2, (0, 0)])
-        return [np.einsum("nhwcij,ijc->nhwc", windows(np, windows(np, padded, size, step, 1), size, step, 2), w[:, :, 0])]
+        return [
+            np.einsum("nhwcij,ijc->nhwc", windows(np, windows(np, padded, size, step, 1), size, step, 2), w[:, :, 0])
+        ]
 
     agree(program, draw((2, 29, 31, channels), "float32"), draw((size, size, 1, channels), "float32"))
 
@@ -163,3 +166,48 @@ def test_integer_division(dtype):
         return [each for divisor in (1, 7, 64, high, b) for each in (a // divisor, a % divisor)]
 
     agree(program, a, b)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_extremes_of_every_pair_of_odd_floats(dtype):
+    info, bits = np.finfo(dtype), f"u{np.dtype(dtype).itemsize}"
+    sizes = np.array([0, info.smallest_subnormal, 1, info.max, np.inf, np.nan], dtype).view(bits)
+    sizes = np.array([*sizes, sizes[4] + 1, np.iinfo(bits).max >> 1], bits).view(dtype)  # the first NaN and the last
+    values = np.concatenate([sizes, -sizes])
+    rows = np.stack(np.meshgrid(values, values), -1).reshape(-1, 2)
+    for x in (rows, np.tile(rows, 20)):
+        greatest, least = pt.function(lambda x: (pt.max(x, axis=1), pt.min(x, axis=1)))(pt.asarray(x))
+        with np.errstate(all="ignore"):
+            assert_same(
+                greatest.numpy(), np.copysign(x.max(1), np.where(np.signbit(x).all(1), -1, 1).astype(dtype)), "max"
+            )
+            assert_same(
+                least.numpy(), np.copysign(x.min(1), np.where(np.signbit(x).any(1), -1, 1).astype(dtype)), "min"
+            )
+
+
+@pytest.mark.parametrize(("width", "shape"), [(19, (300, 70)), (300, (1500,))])
+def test_rows_added_at_indices_keep_their_order(width, shape):
+    rng = np.random.default_rng(0)
+    ids, updates = rng.zipf(1.3, shape) % 400 - 200, rng.standard_normal((*shape, width))
+    table = np.where(rng.random((500, width)) < 0.5, -0.0, 1.5)
+
+    def program(xp, table, updates, ids):
+        if xp is pt:
+            return [pt.execute("scatter", [table, updates, ids], {"axis": 0, "mode": "add"})[0]]
+        np.add.at(total := table.copy(), ids, updates)
+        return [total]
+
+    agree(program, table, updates, ids)
+
+
+def test_results_larger_than_the_cache(monkeypatch):
+    small = dataclasses.replace(target.host(), l3_bytes=1 << 16)
+    monkeypatch.setattr(target, "_describe", lambda level: small)
+
+    def program(xp, x):
+        return [x - xp.max(x, axis=1, keepdims=True), x > 0, xp.astype(x[:, 1:], xp.int16), xp.sum(x, axis=0), x.T]
+
+    x = draw((1003, 331), "float32")
+    assert "stream" in "".join(map(str, pt.function(lambda x: program(pt, x)).lower(pt.asarray(x)).kernels))
+    agree(program, x)

@@ -1,6 +1,7 @@
 """Reductions and their running forms."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, cast
 
@@ -16,6 +17,7 @@ from plait.core.op import Op, register
 from plait.core.spec import Spec
 from plait.core.value import Value, full
 from plait.primitives import views
+from plait.primitives.approximations.floats import signed_bits
 from plait.primitives.arithmetic import scale
 from plait.primitives.assembly import concat
 from plait.primitives.casts import as_dtype, cast_expr
@@ -128,9 +130,14 @@ def _share_of_ties(x: Value, y: Value, axes: Axes) -> Value:
     return as_dtype(ties * _unreduce(1 / reduce_sum(ties, axes=axes), x.shape, axes), x.dtype)
 
 
-def _flip_negatives(bits: Expr) -> Expr:
-    """Between a float's bits and an integer that sorts as the float does. It is its own inverse."""
-    return bits ^ (bits >> bits.dtype.bits - 1 & bits.dtype.limits[1])
+def _ranked(bits: Expr, dtype: DType) -> Expr:
+    """Between a float's bits and an integer that is greatest for NaN. It is its own inverse.
+
+    A signed integer rises with the float, and an unsigned one falls.
+    """
+    mirrored = expr.constant(math.inf, dtype).attr - bits
+    is_negative = signed_bits(bits) < 0
+    return select(is_negative, mirrored, bits) if bits.dtype.kind == "int" else select(is_negative, bits, mirrored)
 
 
 def _extreme(name: str, ufunc: np.ufunc, combine: Combine) -> Op:
@@ -165,14 +172,9 @@ def _extreme(name: str, ufunc: np.ufunc, combine: Combine) -> Op:
         if x.dtype.kind != "float":
             return Loops(x.dtype, _reducing(x, axes, combine, lambda element: element))
         wide = x.dtype.widened
-        keys: DType = dtypes.sized("int", wide.itemsize)
-
-        def to_key(element: Expr) -> Expr:
-            element = cast_expr(element, wide)
-            return select(element.ne(element), keys.limits[is_max], _flip_negatives(element.bitcast(keys)))
-
-        writes = _reducing(x, axes, combine, to_key)
-        return Loops(keys, writes, lambda key: cast_expr(_flip_negatives(key).bitcast(wide), x.dtype))
+        keys = dtypes.sized("int" if is_max else "uint", wide.itemsize)
+        writes = _reducing(x, axes, "max", lambda element: _ranked(cast_expr(element, wide).bitcast(keys), wide))
+        return Loops(keys, writes, lambda key: cast_expr(_ranked(key, wide).bitcast(wide), x.dtype))
 
     op: Op = Op(
         name,

@@ -1,5 +1,6 @@
 """Emits plain loops: their vectors, masked tails and reductions."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -13,6 +14,7 @@ from plait.compiler.contraction import is_product
 from plait.compiler.cpu import borders, instructions
 from plait.compiler.cpu.nests import Loops
 from plait.compiler.cpu.ranges import Ranges, maybe_empty
+from plait.compiler.cpu.target import LINE_BYTES
 from plait.compiler.cpu.vectors import VectorEmitter, power_of_two
 from plait.compiler.llvm.builder import Int, Variable, vector
 from plait.compiler.llvm.expressions import Lanes, identity, register_type
@@ -49,6 +51,8 @@ class _LoopWriter:
             lanes = self.e.lanes.count
             if stage.is_running:
                 return self._run(ranges, lanes)
+            if not over:
+                self._fetch()
             values = self._reduce(over, ranges, lanes) if over else [self.e.value(v, lanes) for _, v in self.rows]
             for row, value in zip(self.rows, values, strict=True):
                 self._store(row.offset, value, self.dtype)
@@ -131,6 +135,17 @@ class _LoopWriter:
             yield
         self.rows = rows
 
+    def _fetch(self) -> None:
+        e, nest, real = self.e, self.nest, self.e.lanes.steps
+        count = real * e.lanes.row if isinstance(real, int) else e.lanes.count
+        if not nest.fetched or (position := nest.flat_position) is None:
+            return
+        for buffer, row in itertools.product(nest.fetched, range(len(self.rows))):
+            moved = {nest.blocked: nest.blocked.dim + row} if nest.blocked else {}
+            start = e.address(buffer, dims.substitute(position, moved) + nest.ahead)
+            for byte in range(0, count * buffer.dtype.itemsize, LINE_BYTES):
+                self.f.prefetch(self.f.at(start, byte), nearest=False)
+
     def _store(self, offset: Dim, value: str, dtype: DType) -> None:
         e, f, stage, lanes = self.e, self.f, self.stage, self.e.lanes.count
         out = stage.out
@@ -208,6 +223,7 @@ class _LoopWriter:
 
         def step() -> None:
             width, mask = e.lanes.count, e.lanes.mask
+            self._fetch()
             for row, total in zip(self.rows, totals[width], strict=True):
                 old = total.get()
                 if self.is_float_sum and is_product(self.stage.value):

@@ -9,8 +9,10 @@ from plait.base.dims import Var
 from plait.compiler.cpu import transposer
 from plait.compiler.cpu.emit_loops import emit_loops
 from plait.compiler.cpu.emit_products import emit_pack, emit_product
-from plait.compiler.cpu.nests import Loops, Nest, Pack, Product, Transpose
+from plait.compiler.cpu.nests import Loops, Nest, Pack, Product, Stream, Transpose
 from plait.compiler.cpu.ranges import Ranges, around, maybe_empty, stride
+from plait.compiler.cpu.scatters import Buckets, Link, emit_buckets, emit_link
+from plait.compiler.cpu.streams import emit_stream
 from plait.compiler.cpu.target import Target
 from plait.compiler.cpu.vectors import VectorEmitter
 from plait.compiler.llvm.builder import Int, Module
@@ -19,7 +21,7 @@ from plait.compiler.program import extent
 
 
 def buffers_of(nest: Nest) -> list[Any]:
-    return [nest.stage.out, *nest.reads]
+    return list(dict.fromkeys([nest.stage.out, *nest.reads, *(nest.fetched if isinstance(nest, Loops) else ())]))
 
 
 def code_key(nest: Nest) -> Hashable:
@@ -30,7 +32,8 @@ def code_key(nest: Nest) -> Hashable:
         (e.op, e.dtype, *[numbers[arg] for arg in e.args], (slots[e.attr[0]], e.position) if e.op == "load" else e.attr)
         for e in stage.exprs
     )
-    choices = tuple(value for name, value in vars(nest).items() if name not in ("stage", "parts", "cycles", "rows"))
+    fields = {**vars(nest), "fetched": tuple(slots[buffer] for buffer in vars(nest).get("fetched", ()))}
+    choices = tuple(value for name, value in fields.items() if name not in ("stage", "parts", "cycles", "rows"))
     shape = stage.offset, stage.axes, stage.over, stage.combine, stage.update, stage.out.dtype
     return type(nest).__name__, choices, shape, parts
 
@@ -89,6 +92,9 @@ def _emit_transpose(e: Emitter, nest: Transpose, ranges: Ranges) -> None:
 _WRITERS: dict[type, Callable[[VectorEmitter, Any, Ranges], None]] = {
     Loops: emit_loops,
     Transpose: _emit_transpose,
+    Stream: emit_stream,
+    Link: emit_link,
+    Buckets: emit_buckets,
     Pack: emit_pack,
     Product: emit_product,
 }

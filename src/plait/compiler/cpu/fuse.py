@@ -9,6 +9,7 @@ from plait.base import dims
 from plait.base.dims import Dim, Var, estimate
 from plait.compiler.cpu.nests import PARALLEL_CYCLES, Nest, Pack
 from plait.compiler.cpu.plan import chunks_symbol
+from plait.compiler.cpu.streams import fetching_ahead, streaming_out
 from plait.compiler.cpu.target import Target
 from plait.compiler.cpu.tiling import tile
 from plait.compiler.order import dependencies, in_order
@@ -72,7 +73,10 @@ def fuse(steps: list[Step], kept: set[Buffer], target: Target, threads: int) -> 
             result += group
             continue
         is_copy = isinstance(nests[0], Pack) and is_heavy  # its result goes to every core in any case
-        result.append(kernel := tile(nests, rows, local, target, threads, PARALLEL_CYCLES if is_copy else least_shared))
+        nests, made = streaming_out(nests, rows, target)
+        local |= made
+        kernel = tile(nests, rows, local, target, threads, PARALLEL_CYCLES if is_copy else least_shared)
+        result.append(fetching_ahead(kernel, target))
         for partials in [nest.stage.out for nest in nests if nest.crosses]:
             counts[chunks_symbol(partials)] = kernel.chunks
             partials.parts = kernel.chunks

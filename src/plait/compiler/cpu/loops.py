@@ -11,6 +11,7 @@ from plait.compiler.axes import normalize
 from plait.compiler.cpu.blocking import blocked
 from plait.compiler.cpu.nests import PARALLEL_CYCLES, Loops, Transpose
 from plait.compiler.cpu.plan import Plan, is_outer, leading
+from plait.compiler.cpu.scatters import add_buckets
 from plait.compiler.cpu.vectors import LONGEST_READ_STEP, LONGEST_WRITE_STEP
 from plait.compiler.program import Stage, extent, span
 
@@ -31,6 +32,8 @@ def stored(plan: Plan, value: Expr, axes: Sequence[Var], line: str | None) -> Ex
 
 
 def add_loops(plan: Plan, stage: Stage) -> None:
+    if add_buckets(plan, stage):
+        return
     points = estimate(stage.points)
     if stage.value.op == "load" and stage.axes and not (stage.over or stage.update):
         written = stage.axes[-1]

@@ -83,10 +83,27 @@ class Loops(Nest):
     block: int = 1
     inner: Var | None = None
     """If the blocked axis is the vector's: the short axis after it, whose rows lie end to end in the lanes."""
+    fetched: tuple[Buffer, ...] = ()
+    """Buffers with an element for each point, of which it prefetches those that are `ahead` of its own place."""
+    ahead: int = 0
+
+    @property
+    def flat_position(self) -> Dim | None:
+        """Where a point lies in a buffer that has an element for each, if the vectors run along one."""
+        stage, along = self.stage, self.inner or self.vector
+        for buffer, position in [(stage.out, stage.offset), *[load.attr for load in stage.loads]]:
+            if along and buffer.size == stage.points and dims.stride(position, along) == 1:
+                return position
+        return None
 
     def wishes(self, axis: Var) -> tuple[int, int]:
         multiple = self.block if axis is self.blocked else self.lanes * self.unroll if axis is self.vector else 1
         return multiple, 8 * multiple if self.crosses else multiple
+
+
+@dataclass(frozen=True, eq=False)
+class Stream(Nest):
+    """A copy of a whole buffer that is written past the caches."""
 
 
 @dataclass(frozen=True, eq=False)

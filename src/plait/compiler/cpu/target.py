@@ -16,6 +16,8 @@ from plait.base.errors import InvalidArgument
 from plait.compiler.llvm import disk_cache, jit
 from plait.compiler.llvm.builder import Module
 
+LINE_BYTES = 64
+
 _LEVELS = {"avx2": ("x86-64-v3", "+avx2"), "sse4": ("x86-64-v2", "+sse4.2")}
 _UNSTEADY = ("cpu mhz", "bogomips")
 
@@ -29,6 +31,7 @@ class Target:
     registers: int
     l1_bytes: int
     l2_bytes: int
+    l3_bytes: int
 
     def lanes(self, dtype: DType) -> int:
         return self.vector_bytes // dtype.itemsize
@@ -41,6 +44,11 @@ class Target:
     @property
     def has_mask_registers(self) -> bool:
         return self.vector_bytes == 64
+
+    @property
+    def can_stream(self) -> bool:
+        """Whether it has stores that go past the caches, and that a locked instruction puts in order."""
+        return self.triple.startswith("x86")
 
     def source(self, module: Module) -> str:
         bits = 8 * self.vector_bytes
@@ -72,7 +80,8 @@ def _describe(level: str) -> Target:
     flags = features.split(",")
     vector_bytes = 64 if "+avx512bw" in flags else 32 if "+avx2" in flags else 16
     registers = 16 if triple.startswith("x86") and vector_bytes < 64 else 32
-    return Target(triple, cpu, features, vector_bytes, registers, _cache_bytes(0, 32), _cache_bytes(2, 512))
+    caches = _cache_bytes(0, 32), _cache_bytes(2, 512), _cache_bytes(3, 32 << 10)
+    return Target(triple, cpu, features, vector_bytes, registers, *caches)
 
 
 def _processor() -> list[str]:
