@@ -114,7 +114,7 @@ class Transpose(Nest):
     written: Var
 
     def wishes(self, axis: Var) -> tuple[int, int]:
-        return (16, 32) if axis in (self.read, self.written) else (1, 1)
+        return (16, 64) if axis in (self.read, self.written) else (1, 1)
 
 
 @dataclass(frozen=True, eq=False)

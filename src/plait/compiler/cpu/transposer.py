@@ -25,6 +25,8 @@ def routines(target: Target, itemsize: int) -> dict[str, Unit]:
         rows, columns = f.sub("%rows", i), f.sub("%columns", j)
         is_whole = f.compare("sge", f.least(rows, columns), lanes)
         with f.when(is_whole):
+            for n in range(lanes, 2 * lanes):  # the block below: no processor foresees reads so far apart
+                f.prefetch(f.at(source, f.add(f.mul(n, "%down"), lanes - 1), scalar), nearest=False)
             block = [f.load(kind, f.at(source, f.mul(n, "%down"), scalar)) for n in range(lanes)]
             for n, line in enumerate(_transposed(f, kind, block)):
                 f.store(kind, line, f.at(result, f.mul(n, "%across"), scalar))
