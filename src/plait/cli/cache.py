@@ -16,7 +16,7 @@ class Action(StrEnum):
 
 @command
 def cache(action: Annotated[Action, typer.Argument()] = Action.show, json: Json = False) -> None:
-    """Show or clear the machine code that is kept between runs."""
+    """Show or clear the machine code and the graphs of models that are kept between runs."""
     from plait.compiler.llvm import disk_cache
 
     folder = disk_cache.folder()

@@ -39,10 +39,11 @@ def of_graph(graph: Graph) -> str | None:
 def of_source(layers: tuple[str, ...] = _COMPILING) -> str | None:
     """Of Plait's own Python. None if that has been edited since the import, when the files may not be what runs."""
     try:
-        files = _files(layers)
-        if not files or any(_changed_at(file) > vars(plait)["_IMPORTED_NS"] - _SETTLED_NS for file in files):
+        files = [_files(layer) for layer in layers]
+        settled = vars(plait)["_IMPORTED_NS"] - _SETTLED_NS
+        if not all(files) or any(_changed_at(file) > settled for each in files for file in each):
             return None
-        return _digest(files)
+        return " ".join(map(_digest, files))
     except OSError:
         return None
 
@@ -53,8 +54,8 @@ def _changed_at(file: str) -> int:
 
 
 @cache
-def _files(layers: tuple[str, ...]) -> tuple[str, ...]:
-    folders = [each for layer in layers for each in os.walk(os.path.join(plait.__path__[0], layer))]
+def _files(layer: str) -> tuple[str, ...]:
+    folders = os.walk(os.path.join(plait.__path__[0], layer))
     return tuple(sorted(os.path.join(at, name) for at, _, names in folders for name in names if name.endswith(".py")))
 
 

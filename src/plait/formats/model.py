@@ -56,7 +56,7 @@ class Model(Module):
             return dict(zip(outputs, map(Tensor, results), strict=True))
 
         model = cls(run, specs, outputs, variables)
-        model._code.adopt(program)
+        model._code.adopt(lambda: program)
         return model
 
     def with_inputs(self, inputs: Mapping[str, Spec | DType]) -> Self:
@@ -153,6 +153,13 @@ class Model(Module):
 
     def __repr__(self) -> str:
         return f"Model(inputs={self.inputs}, outputs={self._code.outputs}, {len(self.variables)} variables)"
+
+
+def variable_of(device: Device, array: np.ndarray, trainable: bool) -> Variable:
+    """A variable that takes over an array which nothing else holds, where `Variable` would copy it."""
+    variable = Variable.__new__(Variable)
+    variable._cell, variable.trainable = Cell(device.from_numpy(array)), trainable
+    return variable
 
 
 class _Shared(dict[Cell, str]):

@@ -7,7 +7,6 @@ from typing import Any
 
 from plait.base.errors import Error, FailedPrecondition, InvalidArgument, Unimplemented
 from plait.core import scope
-from plait.formats.capture import as_model
 from plait.formats.model import Model
 from plait.formats.storage import Location
 
@@ -31,6 +30,8 @@ def save(path: Location, fn: Callable[..., Any], /, *examples: Any) -> None:
     It is traced for arguments like the `examples`, in which a `pt.Spec` may stand for a tensor. A model, or a function
     with a signature, needs none. An interrupted save keeps the old file.
     """
+    from plait.formats.capture import as_model  # loading a model should not wait for it
+
     with _Call("save", path):
         if (name := format_of(path)) == "tensorflow":
             raise Unimplemented("Plait writes no folder, .pb or .pbtxt; give a name that ends in .plait or .onnx")
@@ -66,5 +67,6 @@ def format_module(name: str) -> Any:
     except ModuleNotFoundError as error:
         if (error.name or "").startswith("plait"):
             raise
-        advice = f'install it with `pip install ".[{name}]"` in Plait\'s folder'
-        raise FailedPrecondition(f"this format needs the {name} extra, as {error.name} is missing; {advice}") from None
+        extra = name.partition(".")[0]
+        advice = f'install it with `pip install ".[{extra}]"` in Plait\'s folder'
+        raise FailedPrecondition(f"this format needs the {extra} extra, as {error.name} is missing; {advice}") from None

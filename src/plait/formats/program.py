@@ -66,6 +66,7 @@ class Code:
         self.fn, self.inputs, self.outputs = fn, dict(inputs), list(outputs)
         self._locks: dict[int, threading.RLock] = {}
         self._general: Program | Error | None = None
+        self._find_general: Callable[[], Program | Error] | None = None
         self._by_specs: Cache[tuple[Spec, ...], Program | Code] = Cache(MAX_TRACES)
 
     @property
@@ -73,18 +74,19 @@ class Code:
         """One for each process, since a fork may come while another thread traces."""
         return self._locks.setdefault(os.getpid(), threading.RLock())
 
-    def adopt(self, program: Program) -> None:
-        """Take what a trace for all sizes would give."""
-        self._general = program
+    def adopt(self, find: Callable[[], Program | Error]) -> None:
+        """Have `find` give what a trace for all sizes would, when that is first needed."""
+        self._find_general = find
 
     def general(self) -> Program | Error:
         """The program for all sizes, or why there is none."""
         if self._general is None:
             with self._lock:
-                self._general = self._general or self._trace_for_all_sizes()
+                self._general = self._general or (self._find_general or self.trace_for_all_sizes)()
+                self._find_general = None
         return self._general
 
-    def _trace_for_all_sizes(self) -> Program | Error:
+    def trace_for_all_sizes(self) -> Program | Error:
         specs = [spec for spec in self.inputs.values() if isinstance(spec, Spec)]
         try:
             if len(specs) < len(self.inputs):

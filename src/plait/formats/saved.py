@@ -18,7 +18,7 @@ from plait.core.value import Value
 from plait.formats import graph_encoding, storage
 from plait.formats.checkpoint import encoding
 from plait.formats.graph_encoding.wire import Many, Natural, Record, pack, unpack
-from plait.formats.model import Model
+from plait.formats.model import Model, variable_of
 from plait.formats.program import Program
 from plait.formats.storage import Location
 
@@ -100,10 +100,7 @@ def _read(file: BinaryIO) -> Model:
     is_distinct = all(len(set(places)) == len(places) for places in (record.reads, record.writes))
     if not (is_distinct and set(record.writes) <= set(record.reads) <= set(range(len(record.variables)))):
         raise DataLoss("its graph refers to a variable that it does not have, or to one twice")
-    variables = {
-        name: Variable(Tensor(device.from_numpy(read(f"variables/{name}"))), trainable)
-        for name, trainable in record.variables
-    }
+    variables = {name: variable_of(device, read(f"variables/{name}"), flag) for name, flag in record.variables}
     cells = [variable._cell for variable in variables.values()]
     count = len(graph.inputs) - len(record.inputs) - len(record.reads)
     constants = [device.from_numpy(read(f"constants/{n}")) for n in range(count)]

@@ -4,8 +4,8 @@ import hashlib
 import os
 import posixpath
 import re
-import secrets
 import shutil
+import stat
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -13,14 +13,12 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, BinaryIO, Literal, TypeAlias
 
-import fsspec
-from fsspec.implementations.local import LocalFileSystem
-
 from plait.base.errors import InvalidArgument, NotFound
 
 Location: TypeAlias = str | os.PathLike[str]
 Pieces: TypeAlias = Iterable[bytes | memoryview]
 
+_PIECE_BYTES = 1 << 24  # a remote file makes a copy of all that is asked for at once
 _PARTIAL = re.compile(r"\.plait-[0-9a-f]{16}-[0-9a-f]{16}\.partial")
 _MANIFEST = re.compile(r"\.plait-[0-9a-f]{16}\.manifest")
 
@@ -30,7 +28,7 @@ def write(location: Location, pieces: Pieces) -> None:
     fs, path = _resolve(location)
     if str(location).endswith(("/", os.sep)) or (fs.exists(path) and not fs.isfile(path)):
         raise InvalidArgument(f"{location} is a folder or a device; give the name of a file")
-    if isinstance(fs, LocalFileSystem):
+    if _is_local(fs):
         try:
             _write_local(Path(os.path.realpath(path)), pieces)
         except OSError as error:
@@ -44,18 +42,25 @@ def write(location: Location, pieces: Pieces) -> None:
 @contextmanager
 def reading(location: Location) -> Iterator[BinaryIO]:
     """The contents that were last written in full."""
-    fs, path = _resolve(location)
-    if not isinstance(fs, LocalFileSystem):
+    fs, path = (None, path) if (path := _plain_path(location)) else _resolve(location)
+    if fs and not _is_local(fs):
         with suppress(PermissionError):  # what a store says of an absent file, to those who may not list it
             path = _pending(fs, path) or path
     try:
-        if fs.info(path)["type"] != "file":
+        if not (fs.info(path)["type"] == "file" if fs else stat.S_ISREG(os.stat(path).st_mode)):
             raise InvalidArgument(f"{location} is a folder or a device; give the name of a file")
-        file = fs.open(path, "rb")
+        file = (fs.open if fs else open)(path, "rb")
     except (FileNotFoundError, NotADirectoryError):
         raise NotFound(f"there is no file {location}") from None
     with file:
         yield file
+
+
+def fill(memory: memoryview, file: BinaryIO) -> bool:
+    """Read into bytes of memory. False if the file ends first."""
+    while memory and (count := file.readinto(memory[:_PIECE_BYTES])):  # type: ignore[attr-defined]
+        memory = memory[count:]
+    return not memory
 
 
 def find(
@@ -79,15 +84,29 @@ def find(
         is_match = is_shown and found and kind in (None, found) and fnmatchcase(name, pattern.replace("[", "[[]"))
         if is_match and not _MANIFEST.fullmatch(name) and not _is_unfinished(fs, name, entry):
             names.append(name)
-    join = os.path.join if isinstance(fs, LocalFileSystem) else posixpath.join
+    join = os.path.join if _is_local(fs) else posixpath.join
     return [join(os.fspath(folder), name) for name in sorted(names, key=in_counting_order)]
 
 
-def _resolve(location: Location) -> tuple[Any, str]:
+def _plain_path(location: Location) -> str:
+    """The absolute path, or nothing for a URL."""
     if not isinstance(location, str | os.PathLike) or not (text := os.fspath(location)):
         raise InvalidArgument(f"{repr(location)[:100]} is neither a path nor a URL")
-    if "://" not in text:
-        return LocalFileSystem(), os.path.abspath(os.path.expanduser(text))
+    return "" if "://" in text else os.path.abspath(os.path.expanduser(text))
+
+
+def _is_local(fs: Any) -> bool:
+    from fsspec.implementations.local import LocalFileSystem
+
+    return isinstance(fs, LocalFileSystem)
+
+
+def _resolve(location: Location) -> tuple[Any, str]:
+    import fsspec  # it takes as long as reading 50 MB does, so a plain path is read without it
+
+    if path := _plain_path(location):
+        return fsspec.filesystem("file"), path
+    text = os.fspath(location)
     try:
         return fsspec.core.url_to_fs(text)
     except (ValueError, ImportError) as error:
@@ -103,7 +122,7 @@ def _entries(fs: Any, folder: str) -> dict[str, dict[str, Any]]:
 
 def _is_unfinished(fs: Any, name: str, entry: dict[str, Any]) -> bool:
     """Whether it is a partial file, or a remote folder that exists only to hold one."""
-    if entry["type"] != "directory" or isinstance(fs, LocalFileSystem):
+    if entry["type"] != "directory" or _is_local(fs):
         return bool(_PARTIAL.fullmatch(name))
     inside = {name: each for name, each in _entries(fs, entry["name"]).items() if not _MANIFEST.fullmatch(name)}
     return bool(inside) and all(_is_unfinished(fs, *item) for item in inside.items())
@@ -119,7 +138,7 @@ def _prefix(target: str) -> str:
 
 
 def _partial_name(target: str) -> str:
-    return f"{_prefix(target)}-{secrets.token_hex(8)}.partial"
+    return f"{_prefix(target)}-{os.urandom(8).hex()}.partial"
 
 
 def _write_local(path: Path, pieces: Pieces) -> None:

@@ -15,6 +15,7 @@ from plait.base import dtypes
 from plait.base.errors import DataLoss, InvalidArgument, Unimplemented
 from plait.core.spec import MAX_BYTES, MAX_RANK
 from plait.devices.cpu import buffers
+from plait.formats import storage
 
 METADATA = "__metadata__"
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
@@ -99,13 +100,10 @@ class Reader:
         is_possible = len(shape) <= MAX_RANK and math.prod(filter(None, shape)) <= MAX_BYTES
         if not is_possible or math.prod(shape) * dtype.itemsize != stop - start:
             raise DataLoss(f"the shape of {name!r:.100} does not match its bytes")
-        array = buffers.allocate(shape, dtype, stop - start)
+        array = buffers.allocate(shape, dtype, stop - start, buffers.LASTING_POOLED_BYTES)
         self.file.seek(len(self.header) + start)
-        for piece in pieces(array):
-            while piece:
-                if not (count := self.file.readinto(piece)):  # type: ignore[attr-defined]
-                    raise DataLoss("it ends early")
-                piece = piece[count:]
+        if not all(storage.fill(piece, self.file) for piece in pieces(array)):
+            raise DataLoss("it ends early")
         return array
 
 

@@ -43,12 +43,24 @@ def decode(data: bytes | memoryview | Raw) -> Graph:
     if version != wire.VERSION:
         raise Unimplemented(f"its graph has encoding version {version}, and this Plait reads version {wire.VERSION}")
     with dims.limited(_FREE_STEPS + _STEPS_PER_BYTE * len(data)):
-        return _Reader(wire.unpack(rest, wire.Body)).read()
+        reader = _Reader(wire.unpack(rest, wire.Body), bounds := Bounds())
+        graph = reader.read()
+        graph = graph.replace(nodes=[*bounds.nodes(_NOWHERE), *graph.nodes])
+        graph.verify()
+        return graph
+
+
+def decode_own(data: bytes, line: str) -> Graph:
+    """A graph that this very Plait encoded, and that nobody else can have changed. Each node gets that `line`."""
+    body = wire.unpack(wire.unpack(data, tuple[int, Raw])[1], wire.Body)
+    body.lines = [line] * len(body.lines)
+    return _Reader(body, None).read()
 
 
 class _Reader:
-    def __init__(self, body: wire.Body) -> None:
-        self.body, self.bounds = body, Bounds()
+    def __init__(self, body: wire.Body, bounds: Bounds | None) -> None:
+        self.body, self.bounds = body, bounds
+        self.inferred: dict[tuple[Any, ...], tuple[dict[str, Any], tuple[Spec, ...]]] = {}
         self.symbols: dict[str, Symbol] = {}
         self.sizes: list[Dim] = []
         self.unused: dict[int, Graph] = {}
@@ -64,8 +76,6 @@ class _Reader:
             raise InvalidArgument("it holds a graph that no node uses")
         if free := set(self.symbols.values()) - graph.bind([value.spec for value in graph.inputs]).keys():
             raise InvalidArgument(f"the size {min(map(str, free))} is not that of any input's axis")
-        graph = graph.replace(nodes=[*self.bounds.nodes(_NOWHERE), *graph.nodes])
-        graph.verify()
         return graph
 
     def _records(self) -> list[wire.Graph]:
@@ -94,7 +104,8 @@ class _Reader:
             if isinstance(record, wire.Quotient) and right == 0:
                 raise InvalidArgument("a size is divided by zero")
             size = dims.least(left, right) if isinstance(record, wire.Least) else left // right
-        self.bounds.add_size(size)
+        if self.bounds:
+            self.bounds.add_size(size)
         return size
 
     def _graph(self, record: wire.Graph) -> Graph:
@@ -115,12 +126,20 @@ class _Reader:
 
     def _node(self, record: wire.Node, values: list[Value]) -> Node:
         op, inputs = _op(record.op), tuple([_at(values, n, "value") for n in record.inputs])
-        attrs = asdict(wire.unpack(record.attrs, wire.attributes_of(record.op)))
-        attrs = {key: self._attribute(attr) for key, attr in attrs.items()}
-        specs = op.unpacked(op.infer(*[value.spec for value in inputs], **attrs))
+        given = [value.spec for value in inputs]
+        if known := self.inferred.get(key := (op, bytes(record.attrs), *given)):  # as in each layer after the first
+            attrs, specs = known
+        else:
+            attrs = asdict(wire.unpack(record.attrs, wire.attributes_of(record.op)))
+            attrs = {name: self._attribute(attr) for name, attr in attrs.items()}
+            specs = op.unpacked(op.infer(*given, **attrs))
         line = None if record.line is None else _at(self.body.lines, record.line, "line")
         node = Node(op, inputs, attrs, tuple([Value(spec, _NOWHERE) for spec in specs]), line)
-        self.bounds.add_node(node)
+        if not known:
+            if self.bounds:
+                self.bounds.add_node(node)
+            if not node.subgraphs:  # each of which may be used only once
+                self.inferred[key] = attrs, specs
         return node
 
     def _attribute(self, attr: Any) -> Any:

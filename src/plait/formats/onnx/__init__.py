@@ -1,7 +1,8 @@
 """ONNX files: `load` makes one an ordinary Plait model, and `save` writes a model's graph as one."""
 
 from plait.formats.model import Model
-from plait.formats.onnx.importer import load
+from plait.formats.models import format_module
+from plait.formats.onnx.loading import load
 from plait.formats.storage import Location
 
 __all__ = ["load", "save"]
@@ -9,6 +10,4 @@ __all__ = ["load", "save"]
 
 def save(path: Location, model: Model) -> None:
     """Write a model, with its variables' present values, as an ONNX file."""
-    from plait.formats.onnx.export import save  # loading a model should not wait for it
-
-    save(path, model)
+    format_module("onnx.export").save(path, model)

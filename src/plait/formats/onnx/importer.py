@@ -1,43 +1,52 @@
-"""Makes a model of an ONNX file."""
+"""Parses an ONNX model into code that Plait can trace."""
 
-import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import onnx
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
 
+import plait as pt
 from plait.array.tensor import Tensor
 from plait.base.dtypes import DType
-from plait.base.errors import DataLoss, InvalidArgument, ResourceExhausted, Unimplemented
+from plait.base.errors import DataLoss, InvalidArgument, Unimplemented
 from plait.core.spec import Spec
-from plait.formats.model import Model
 from plait.formats.onnx.body import Body
+from plait.formats.onnx.files import Files
+from plait.formats.onnx.memo import Weight
 from plait.formats.onnx.parser import Parser
 from plait.formats.onnx.tensors import Reader, dtype_of
-from plait.formats.onnx.weights import Weights
-from plait.formats.onnx.wire import read_model
-from plait.formats.storage import Location
+from plait.formats.onnx.weights import take_weights
+from plait.formats.onnx.wire import garbled
 from plait.formats.symbolic.values import tensor, untraced
+from plait.primitives.views import inverse_order
 
 
-def load(path: Location) -> Model:
-    """The model in an ONNX file, with its float weights as variables."""
-    with Reader(path) as reader, untraced():
-        body, specs = _parse(reader)
-        weights = Weights(body)
+class Parsed:
+    def __init__(self, files: Files, outline: bytes) -> None:
+        with untraced():
+            self._body, self.inputs = _parse(Reader(files), outline)
+            self._weights = take_weights(self._body)
+        self._orders = {weight.name: inverse_order(weight.order) for weight in self._weights}
+        self.outputs = list(dict.fromkeys(self._body.outputs))
 
-    def run(**inputs: Tensor) -> dict[str, Tensor]:
-        results = body.run([inputs[name] for name in body.inputs], weights.views())
-        return {name: tensor(value) for name, value in zip(body.outputs, results, strict=True)}
+    def take_weights(self) -> list[Weight]:
+        """They are given out once, since some hold their bytes."""
+        weights, self._weights = self._weights, []
+        return weights
 
-    return Model(run, specs, list(dict.fromkeys(body.outputs)), weights.variables)
+    def run(self, inputs: Mapping[str, Tensor], variables: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """The body sees the variables with their axes in the file's order. Its own transposes cancel these."""
+        views = {name: pt.permute_dims(variables[name], order) for name, order in self._orders.items()}
+        results = self._body.run([inputs[name] for name in self._body.inputs], views)
+        return {name: tensor(value) for name, value in zip(self._body.outputs, results, strict=True)}
 
 
-def _parse(reader: Reader) -> tuple[Body, dict[str, Spec | DType]]:
-    file = reader.file(reader.path)
-    if (size := file.seek(0, os.SEEK_END)) > onnx.checker.MAXIMUM_PROTOBUF:
-        raise ResourceExhausted(f"an ONNX file may have 2 GiB, not {size:,} bytes; keep its weights as external data")
-    proto = read_model(file, size)
+def _parse(reader: Reader, outline: bytes) -> tuple[Body, dict[str, Spec | DType]]:
+    try:
+        proto = onnx.ModelProto.FromString(outline)
+    except DecodeError as error:
+        raise garbled(error) from None
     if not proto.graph.output or not proto.opset_import:
         lacking = "names no opset" if proto.graph.output else "has no graph with outputs"
         raise DataLoss(f"the file {lacking}, so it is cut short or no ONNX model")

@@ -2,14 +2,14 @@
 
 from collections import defaultdict
 
-import plait as pt
-from plait.array.variable import Variable
 from plait.core.spec import MAX_RANK
 from plait.formats.onnx.body import Body, Node
+from plait.formats.onnx.files import Stored
+from plait.formats.onnx.memo import Weight
 from plait.formats.onnx.operators import Operator
 from plait.formats.onnx.parser import Call
-from plait.formats.symbolic.values import Known, Value
-from plait.primitives.views import inverse_order
+from plait.formats.onnx.tensors import Unread
+from plait.formats.symbolic.values import Known
 
 _NOT_LEARNED = {
     "BatchNormalization": (3, 4),
@@ -21,32 +21,25 @@ _NOT_LEARNED = {
 """The inputs that are measured and not trained."""
 
 
-class Weights:
+def take_weights(body: Body) -> list[Weight]:
     """Takes the float tensors out of a body's initializers. Scalars, and those that decide shapes, stay constant."""
-
-    def __init__(self, body: Body) -> None:
-        uses: dict[str, list[tuple[Node, int]]] = defaultdict(list)
-        for inner in body.all_bodies():
-            for node in inner.nodes:
-                for position, name in enumerate(node.inputs):
-                    uses[name].append((node, position))
-        self._orders: dict[str, tuple[int, ...]] = {}
-        settings = _settings(body)
-        names, made = list(body.stored), {}
-        for name in sorted(names, key=lambda name: -body.stored[name].size):  # each is held twice for a moment
-            known = body.stored.pop(name)
-            if known.dtype.kind != "float" or not known.shape or name in settings:
-                body.stored[name] = Known(known.array)
-                continue
-            orders = {_best_order(node, position, len(known.shape)) for node, position in uses[name]}
-            self._orders[name] = order = orders.pop() if len(orders) == 1 else tuple(range(len(known.shape)))
-            is_learned = not any(position in _NOT_LEARNED.get(node.kind, ()) for node, position in uses[name])
-            made[name] = Variable(pt.asarray(known.array.transpose(order), copy=False), is_learned)
-        self.variables = {name: made[name] for name in names if name in made}
-
-    def views(self) -> dict[str, Value]:
-        """The variables with their axes in the file's order. The operators' own transposes cancel these."""
-        return {name: pt.permute_dims(v, inverse_order(self._orders[name])) for name, v in self.variables.items()}
+    uses: dict[str, list[tuple[Node, int]]] = defaultdict(list)
+    for inner in body.all_bodies():
+        for node in inner.nodes:
+            for position, name in enumerate(node.inputs):
+                uses[name].append((node, position))
+    settings, weights = _settings(body), []
+    for name in list(body.stored):
+        known = body.stored.pop(name)
+        if known.dtype.kind != "float" or not known.shape or name in settings:
+            body.stored[name] = Known(known.array)
+            continue
+        orders = {_best_order(node, position, len(known.shape)) for node, position in uses[name]}
+        order = orders.pop() if len(orders) == 1 else tuple(range(len(known.shape)))
+        is_learned = not any(position in _NOT_LEARNED.get(node.kind, ()) for node, position in uses[name])
+        data = known.place if isinstance(known, Unread) else known.array.tobytes()
+        weights.append(Weight(name, Stored(known.dtype.name, known.shape, data), order, is_learned))
+    return weights
 
 
 def _best_order(node: Node, position: int, rank: int) -> tuple[int, ...]:

@@ -88,10 +88,9 @@ class Bundle:
             if entry.offset + entry.size > file.tell():
                 raise DataLoss(f"{os.path.basename(path)} is cut short")
             file.seek(entry.offset)
-            array = buffers.allocate(shape, dtype.dtype, entry.size)
-            for piece in pieces(array):
-                if file.readinto(piece) != len(piece):  # type: ignore[attr-defined]
-                    raise DataLoss(f"{os.path.basename(path)} is cut short")
+            array = buffers.allocate(shape, dtype.dtype, entry.size, buffers.LASTING_POOLED_BYTES)
+            if not all(storage.fill(piece, file) for piece in pieces(array)):
+                raise DataLoss(f"{os.path.basename(path)} is cut short")
         return array
 
     def _joined(self, key: bytes, entry: Any) -> np.ndarray:

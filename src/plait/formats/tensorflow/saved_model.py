@@ -5,11 +5,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 from typing import Any
 
-from plait.array.tensor import Tensor
 from plait.array.variable import Variable
 from plait.base.errors import DataLoss, InvalidArgument, NotFound, ResourceExhausted, Unimplemented
 from plait.core import context, scope
-from plait.formats.model import Model
+from plait.formats.model import Model, variable_of
 from plait.formats.tensorflow import messages, signature, tensors
 from plait.formats.tensorflow.bundle import OBJECT_GRAPH, Bundle
 from plait.formats.tensorflow.graphs import MAX_DEPTH, MAX_NODES, VARIABLES, Nodes
@@ -41,10 +40,10 @@ def load(path: str, name: str | None, tags: str | Sequence[str] | None) -> Model
         bundle, trainable = opened()
         if key not in bundle:
             raise DataLoss(f"its checkpoint lacks {key!r:.200}")
-        value = (scope.current().device or context.default_device()).from_numpy(bundle.read(key))
+        value = variable_of(scope.current().device or context.default_device(), bundle.read(key), key in trainable)
         if value.dtype is not tensors.dtype_of(nodes[node].attr["dtype"].type):
             raise DataLoss(f"its checkpoint has {node!r:.200} in another dtype")
-        return Variable(Tensor(value), key in trainable)
+        return value
 
     stored = [name for name, node in nodes.items() if node.op in VARIABLES]
     return signature.model(meta.graph_def, nodes, inputs, specs, outputs, stored, variable)
