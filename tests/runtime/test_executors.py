@@ -195,6 +195,17 @@ def test_cancelling_queued_ops(queued, gate, m):
     assert (cancellation.cancelled, spared.tolist(), int(v)) == (True, [[2, 4], [6, 8]], 1)
 
 
+@pytest.mark.parametrize("mode", ["sync", "async"])
+def test_no_assignment_in_a_cancelled_block(mode):
+    with pt.Context(executor=mode):
+        v, ready = pt.Variable([1, 2]), pt.asarray([3, 4])
+        for change in (v.assign, v.assign_add, lambda new: v.__setitem__(..., new)):
+            with pytest.raises(Cancelled), pt.Cancellation() as cancellation:
+                cancellation.cancel()
+                change(ready)
+        assert v.tolist() == [1, 2]
+
+
 def endless(x):
     return pt.while_loop(lambda s: s < 9, lambda s: (s + 1) % 5, x)
 

@@ -84,6 +84,7 @@ class Variable(Tensor):
             if current() is PLAIN and not self._is_far(new):
                 value = indexing.assignable(self, new)._value
             else:
+                scope.require_uncancelled()  # a value that is ready needs no op, which would have noticed
                 with self._at_home():
                     value = indexing.assignable(self, new)._value
                     require_placed([value], self.device)
