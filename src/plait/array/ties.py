@@ -38,6 +38,10 @@ def has_ties(leaves: Sequence[Any]) -> bool:
     return len(set(variables)) < len(variables)
 
 
+def is_noted(node: Any) -> bool:
+    return isinstance(node, Container) and NOTE in vars(node)
+
+
 def repeats(tree: Any) -> list[bool]:
     """For each leaf, whether it is a later place of a tied weight. Two copies of a module in one tree both count."""
     first: dict[int, int] = {}

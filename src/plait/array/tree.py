@@ -5,7 +5,8 @@ import dataclasses
 import weakref
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
+from types import FunctionType
 from typing import Any
 
 import optree
@@ -25,6 +26,7 @@ MAX_DEPTH = 100
 _NAMESPACE = ties.NAMESPACE
 _ordered = optree.dict_insertion_ordered(True, namespace=_NAMESPACE)
 _ordered.__enter__()  # for good, and for our namespace alone
+_HOLDERS, _SETTINGS = (Tensor, Container), {bool, int, float, str, type(None), FunctionType}
 _seen: set[type] = set()
 _copies = weakref.WeakValueDictionary[int, Container]()
 optree.register_pytree_node(Parameters, lambda items: (items, None), lambda _, items: list(items), namespace=_NAMESPACE)
@@ -39,8 +41,10 @@ def flatten(tree: Any, is_leaf: Callable[[Any], bool] | None = None) -> tuple[li
         is_deep = True
     if is_deep:
         raise InvalidArgument(f"a tree may be nested {MAX_DEPTH} deep, and may not hold itself")
+    if _seen.issuperset(builtins.map(type, found)):
+        return found, structure
     new = set(builtins.map(type, found)) - _seen
-    return flatten(tree, is_leaf) if new and any(list(builtins.map(_register, new))) else (found, structure)
+    return flatten(tree, is_leaf) if any(list(builtins.map(_register, new))) else (found, structure)
 
 
 def unflatten(structure: Structure, items: Iterable[Any]) -> Any:
@@ -96,6 +100,8 @@ def _depth(structure: Structure) -> int:
 class _Fixed:
     """The attributes that are not children. They are carried along, and do not make two structures differ."""
 
+    __slots__ = ("attributes", "children")
+
     def __init__(self, children: tuple[str, ...], attributes: dict[str, Any]) -> None:
         self.children, self.attributes = children, attributes
 
@@ -110,43 +116,63 @@ class _Fixed:
 
 
 def _holds_tensors(node: Any) -> bool:
-    if isinstance(node, Tensor | Container):
+    if isinstance(node, _HOLDERS) or (type(node) is list and node and isinstance(node[0], _HOLDERS)):
         return True
-    return not isinstance(node, int | float | str) and any(
-        isinstance(leaf, Tensor | Container) for leaf in flatten(node, is_container)[0]
-    )
+    if type(node) in _SETTINGS or (type(node) is tuple and _SETTINGS.issuperset(builtins.map(type, node))):
+        return False
+    return any(isinstance(leaf, _HOLDERS) for leaf in flatten(node, is_container)[0])
 
 
 def _has_variables(node: Any) -> bool:
     return any(isinstance(leaf, Variable) for leaf in flatten(node, is_container)[0])
 
 
+def _split_container(node: Container) -> tuple[list[Any], _Fixed, tuple[str, ...]]:
+    attributes, names, children = vars(node).copy(), [], []
+    for name, child in attributes.items():
+        if isinstance(child, _HOLDERS) or (type(child) not in _SETTINGS and _holds_tensors(child)):
+            names.append(name)
+            children.append(child)
+            attributes[name] = None
+    if ties.NOTE in attributes and _has_variables(children):
+        del attributes[ties.NOTE]  # they speak for themselves
+    return children, _Fixed(entries := tuple(names), attributes), entries
+
+
+def _join_container(cls: type[Container], fixed: Any, children: Iterable[Any]) -> Container:
+    node = object.__new__(cls)
+    _copies[id(node)], attributes = node, vars(node)
+    attributes.update(fixed.attributes)
+    attributes.update(zip(fixed.children, children, strict=True))
+    return node
+
+
+def _split_dataclass(node: Any) -> tuple[list[Any], _Fixed, tuple[str, ...]]:
+    """A cached property is left out, since it follows from the others."""
+    held = [
+        name
+        for name in getattr(node, "__dict__", ())
+        if not isinstance(getattr(type(node), name, None), cached_property)
+    ]
+    names = tuple(dict.fromkeys([*[field.name for field in dataclasses.fields(node)], *held]))
+    return [getattr(node, name) for name in names], _Fixed(names, {}), names
+
+
+def _join_dataclass(cls: type, fixed: Any, children: Iterable[Any]) -> Any:
+    node: Any = object.__new__(cls)
+    for name, child in zip(fixed.children, children, strict=True):
+        object.__setattr__(node, name, child)
+    return node
+
+
 def _register(cls: type) -> bool:
     """Teach optree a dataclass or container when one is first met, so that users need not. Says whether it was one."""
-
-    def split(node: Any) -> tuple[list[Any], _Fixed, tuple[str, ...]]:
-        attributes = dict(vars(node)) if hasattr(node, "__dict__") else {}
-        if isinstance(node, Container):
-            names = tuple(name for name, child in attributes.items() if _holds_tensors(child))
-            if ties.NOTE in attributes and _has_variables([attributes[name] for name in names]):
-                del attributes[ties.NOTE]  # they speak for themselves
-        else:
-            for name in [name for name in attributes if isinstance(getattr(cls, name, None), cached_property)]:
-                del attributes[name]  # it follows from the others
-            names = tuple({field.name: None for field in dataclasses.fields(node)} | attributes)
-        return [getattr(node, name) for name in names], _Fixed(names, attributes | dict.fromkeys(names)), names
-
-    def join(fixed: Any, children: Iterable[Any]) -> Any:
-        node: Any = object.__new__(cls)
-        for name, child in (fixed.attributes | dict(zip(fixed.children, children, strict=True))).items():
-            object.__setattr__(node, name, child)
-        if isinstance(node, Container):
-            _copies[id(node)] = node
-        return node
-
     is_node = issubclass(cls, Container) or dataclasses.is_dataclass(cls)
     if is_node:
+        rules: Any = (
+            (_split_container, _join_container) if issubclass(cls, Container) else (_split_dataclass, _join_dataclass)
+        )
         with suppress(ValueError):  # another thread, or the user, was first
-            optree.register_pytree_node(cls, split, join, namespace=_NAMESPACE)
+            optree.register_pytree_node(cls, rules[0], partial(rules[1], cls), namespace=_NAMESPACE)
     _seen.add(cls)
     return is_node

@@ -1,6 +1,6 @@
 """The arguments of a function that is differentiated, in either mode."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from plait.core.value import Value
 from plait.transforms.rules import is_inexact
 
 _NUMBERS = (Tensor, np.ndarray, np.generic, int, float, complex)
+_LEAF = tree.flatten(0)[1]
 
 
 class Primals:
@@ -29,30 +30,44 @@ class Primals:
         """By the position of the leaf. A variable that is at two places has one value."""
         self.leaves: list[Any] = []
         outer, outline = tree.flatten(primals, tree.is_container)
-        self.structure: Any = tree.flatten(primals)[1]
-        given = [self._watch(node, frame, watch, name) for node in outer]
-        self.given = outline.unflatten(given)
-        is_copy = any(tree.is_container(new) and new is not old for old, new in zip(outer, given, strict=True))
+        structures: list[tree.Structure] = []
+        given, is_copy = [], False
+        for node in outer:
+            if tree.is_container(node):
+                leaves, structure = tree.flatten(node)
+                new = self._watch(leaves, _inputs_of(leaves), frame, watch)
+                is_copy |= new is not leaves
+                given.append(node if new is leaves else structure.unflatten(new))
+            elif isinstance(node, _NUMBERS) and is_inexact(tensor := as_tensor(node)):
+                structure = _LEAF
+                given += self._watch([tensor], [0], frame, watch)
+            else:
+                what = as_tensor(node)._value.spec if isinstance(node, _NUMBERS) else type(node).__name__
+                raise InvalidArgument(f"only floats have derivatives, and an input is {what}").at(name)
+            structures.append(structure)
+        self.given, rest = outline.unflatten(given), iter(structures)
+        is_flat = all(structure is _LEAF for structure in structures)
+        self.structure: Any = outline if is_flat else outline.transform(None, lambda _: next(rest))
         if is_copy or ties.has_ties(self.leaves):  # in a copy, each place is an input of its own
             self.structure = ties.noted(self.structure, self.leaves)
 
-    def _watch(self, node: Any, frame: Frame, watch: Callable[[int, Value], Value], name: str) -> Any:
-        if not tree.is_container(node) and not (isinstance(node, _NUMBERS) and is_inexact(as_tensor(node))):
-            what = as_tensor(node)._value.spec if isinstance(node, _NUMBERS) else type(node).__name__
-            raise InvalidArgument(f"only floats have derivatives, and an input is {what}").at(name)
-        leaves, structure = tree.flatten(node)
-        given, start = list(leaves), len(self.leaves)
+    def _watch(
+        self, leaves: list[Any], places: Iterable[int], frame: Frame, watch: Callable[[int, Value], Value]
+    ) -> list[Any]:
+        """The leaves that the function should get: the same list, if those at `places` are all variables."""
+        given, start = leaves, len(self.leaves)
         self.leaves += leaves
-        for n in _inputs_of(leaves) if tree.is_container(node) else [0]:
+        for n in places:
             leaf = leaves[n]
             if isinstance(leaf, Variable):
                 if leaf._cell not in frame.bound:
                     frame.bound[leaf._cell] = watch(start + n, leaf._value)
                 self.watched[start + n] = frame.bound[leaf._cell]
             else:
-                self.watched[start + n] = watch(start + n, as_tensor(leaf)._value)
+                self.watched[start + n] = watch(start + n, leaf._value)
+                given = list(leaves) if given is leaves else given
                 given[n] = Tensor(self.watched[start + n])
-        return node if all(a is b for a, b in zip(leaves, given, strict=True)) else structure.unflatten(given)
+        return given
 
 
 def _inputs_of(leaves: list[Any]) -> Iterator[int]:
