@@ -26,9 +26,11 @@ def test_a_busy_op_is_compiled_once_whatever_the_layout(monkeypatch):
     monkeypatch.setattr(native.Native, "compile", lambda self, key: layouts.append(key) or compile(self, key))
     data = np.random.default_rng(0).standard_normal((13, 13), np.float32)
     x = pt.asarray(data)
-    for _ in range(hot.HOT_CALLS - 1):
+    for _ in range(100):
         pt.argmax(x, 1)
     assert layouts == []
+    for _ in range(hot.HOT_CALLS // 2):
+        pt.argmax(x, 1)
     for _ in range(2):
         assert pt.argmax(x, 1).tolist() == data.argmax(1).tolist()
         assert pt.argmax(x.mT, 1).tolist() == data.argmax(0).tolist()
@@ -63,3 +65,17 @@ def test_an_op_that_is_compiled_in_pieces_keeps_its_bits_and_its_checks(monkeypa
     before = results()
     monkeypatch.setattr(hot, "HOT_CALLS", 0)
     assert results() == before
+
+
+def test_long_work_on_a_view_keeps_its_values_and_its_layout(monkeypatch):
+    data = np.random.default_rng(0).standard_normal((2, 182, 182), np.float32)
+    keys = [np.s_[0, :91, :91], np.s_[0, ::2, ::2], np.s_[1, ::-2, 91:], np.s_[1, 91:, ::-2]]
+
+    def results(x):
+        views = [*[x[key] for key in keys], x[keys[0]].T]
+        return [a - b for a in views for b in views]
+
+    layouts = [each.numpy().strides for each in results(pt.asarray(data))]
+    monkeypatch.setattr(hot, "HOT_CALLS", 0)
+    for actual, wanted, strides in zip(results(pt.asarray(data)), results(data), layouts, strict=True):
+        assert (actual.numpy().tobytes(), actual.numpy().strides) == (wanted.tobytes(), strides)

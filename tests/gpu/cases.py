@@ -65,7 +65,7 @@ def every_op(a, b):
     results, operands = {}, [(a < b)._value, a._value, b._value]
     for name, op in PRIMITIVES.items():
         if isinstance(op, Elementwise) and a.dtype.kind in op.kinds:
-            kernel = op.kernel_for(dtypes.float32)
+            kernel = op.bound(pt.Spec((), dtypes.float32))
             count = 3 if name == "where" else getattr(kernel, "nin", None) or _required_parameters(kernel)
             results[name] = pt.Tensor(op(*operands[-count:]))
     results |= {f"to_{dtype}": pt.astype(a, dtype) for dtype in DTYPES}

@@ -69,7 +69,8 @@ class Composite:
             active = current()
             if active.trace is not None or key is None:
                 return run([Tensor(value) for value in values])
-            if active.observer is None and (found := self.sited.get((key, active[SITE]))):
+            top = dispatch.transform_for(values)
+            if top is None and active.observer is None and (found := self.sited.get((key, active[SITE]))):
                 (direct, device, spec), may_queue = found
                 if active.cancellations:
                     scope.require_uncancelled()
@@ -91,10 +92,18 @@ class Composite:
                 if not isinstance(error, FailedPrecondition):
                     raise
                 return run([Tensor(value) for value in values])  # it reads an array, given as a shape or a count
-            results = dispatch.call(traced.graph, [*values, *traced.constants])
-            if results and not results[0].handler.level and not traced.constants and active.observer is None:
-                self._keep_short_cut(key, traced, values, results)
-            return Tensor(results[0]) if traced.pack is None else traced.pack([Tensor(value) for value in results])
+            graph, constants, pack = traced
+            if top is not None and not constants:
+                results = top.call(graph, values)
+            else:
+                results = dispatch.call(graph, [*values, *constants])
+                if results and not constants and active.observer is None:
+                    self._keep_short_cut(key, traced, values, results)
+            if pack is not None:
+                return pack([Tensor(value) for value in results])
+            result = blank_tensor()
+            result._value = results[0]
+            return result
         except Error as error:
             raise self.blame(error, values) from None
         except MemoryError as error:
@@ -196,9 +205,12 @@ def _pair(op: Composite, x1: Any, x2: Any) -> tuple[Value, Value]:
     try:
         if isinstance(x1, Tensor):
             a = x1._value
+            if isinstance(x2, Tensor):
+                return a, x2._value
             return a, (scalar_beside(x2, a.spec) if isinstance(x2, SCALARS) else as_tensor(x2))._value
         if isinstance(x2, Tensor):
-            return _pair(op, x2, x1)[::-1]
+            b = x2._value
+            return (scalar_beside(x1, b.spec) if isinstance(x1, SCALARS) else as_tensor(x1))._value, b
         first, second = operands(x1, x2)
         return first._value, second._value
     except Error as error:
@@ -222,7 +234,7 @@ def composite(tensors: int = 1) -> Callable[[F], F]:
             parts: list[Any] = []
             for arg in args:
                 if type(arg) is Tensor or len(parts) < tensors:
-                    values.append(value := (arg if type(arg) is Tensor else as_tensor(arg))._value)
+                    values.append(value := (arg if isinstance(arg, Tensor) else as_tensor(arg))._value)
                     parts.append(value.spec)
                 else:
                     parts.append(arg if type(arg) in _OWN_KEYS else _describe(arg, values))
@@ -267,16 +279,16 @@ def _refilled(fn: Any, tensors: int, args: Sequence[Any], kwargs: dict[str, Any]
 def _describe(arg: Any, values: list[Value]) -> Any:
     """A key for an argument, which tells 1 from 1.0 and 0.0 from -0.0. Its tensors are added to `values`."""
     kind = type(arg)
-    if kind is Tensor:
+    if kind in _PLAIN_OPTIONS or (kind is float and arg > 0):
+        return kind, arg
+    if isinstance(arg, Tensor):
         values.append(value := arg._value)
         return value.spec
-    if kind in _PLAIN_OPTIONS:
-        return kind, arg
     if kind is tuple and _OWN_KEYS.issuperset(map(type, arg)):
         return arg
     if isinstance(arg, _SEQUENCES):
         return tuple([item if type(item) in _OWN_KEYS else _describe(item, values) for item in arg])
-    if isinstance(arg, _DATA):
+    if isinstance(arg, np.ndarray):
         values.append(value := as_tensor(arg)._value)
         return value.spec
     return type(arg), repr(arg) if isinstance(arg, _BY_TEXT) else arg

@@ -27,7 +27,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 SCALARS = (bool, int, float, complex, bytes, str, np.generic, Poly)
 
-_INT = frozenset({int})
+_INT, _REALS = frozenset({int}), frozenset({int, float})
 _PLAIN_DTYPES = frozenset(map(np.dtype, "?bhiqBHIQefdFD"))
 _constants: Cache[Any, Tensor] = Cache(1024)
 
@@ -108,7 +108,8 @@ def scalar_key(scalar: Any) -> Any:
 
 def scalar_beside(scalar: Any, other: Spec) -> Tensor:
     """A scalar as the other operand of an op. The result must not reach the user, since it is shared."""
-    key: Any = (scalar_key(scalar), type(scalar), other.dtype, other.device)
+    kind = type(scalar)
+    key: Any = (scalar if kind in _REALS and scalar > 0 else scalar_key(scalar), kind, other.dtype, other.device)
     if (active := current()) is not PLAIN:
         if active.trace is not None:
             return scalar_tensor(scalar, result_type(other.dtype, scalar))

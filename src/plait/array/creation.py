@@ -65,7 +65,7 @@ def full(shape: Any, fill_value: Operand, *, dtype: Any = None, device: Any = No
 def _filled(shape: Any, fill: Any, dtype: Any, device: Any, kind: dtypes.Kind | None) -> Tensor:
     """On the CPU a constant is one element seen many times, so the same call can be given it again."""
     sizes = (shape,) if type(shape) is int else shape
-    site = () if (active := current()) is PLAIN else None if any(active[: SITE.start]) else active[SITE]
+    site = () if (active := current()) is PLAIN else active[SITE] if active.is_direct() else None
     is_plain = site is not None and type(sizes) is tuple and _INT.issuperset(map(type, sizes))
     key = (sizes, scalar_key(fill), type(fill), dtype, device, kind, site) if is_plain and dtype.__hash__ else None
     if found := _constants.get(key):

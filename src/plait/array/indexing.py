@@ -22,20 +22,22 @@ from plait.array.convert import (
 from plait.array.creation import full, positions
 from plait.array.elementwise import astype, minimum, where
 from plait.array.manipulation import broadcast_to, permute_dims, reshape
-from plait.array.tensor import Tensor, unshared
+from plait.array.tensor import Tensor, blank_tensor, unshared
 from plait.base import dims, dtypes
 from plait.base.dims import Dim, Poly, Shape
 from plait.base.errors import Error, InvalidArgument, OutOfRange
 from plait.base.ownership import ALONE, references
 from plait.core import dispatch
 from plait.core.op import Op
-from plait.core.scope import PLAIN, current
+from plait.core.scope import PLAIN, ROUTE, Scope, current
 from plait.core.value import Value
 from plait.devices.cpu import buffers
 from plait.devices.cpu.device import Cpu
 from plait.primitives import assembly, indexing, views
 
 _BASIC = {int, slice, type(None), type(...)}
+_HOST_INDICES = {dtypes.int64, dtypes.int32, dtypes.int16, dtypes.int8, dtypes.uint32, dtypes.uint16, dtypes.uint8}
+_PLAIN_ROUTE = PLAIN[ROUTE]
 _MANY_INDICES = 1 << 12  # from here on, compiled code is faster than NumPy
 
 
@@ -198,8 +200,9 @@ def _select_by_tensors(x: Tensor, picks: list[Any], layout: list[Any]) -> _Selec
 
 
 def _host_key(x: Value, key: Any) -> tuple[Any, ...] | None:
-    """The key for NumPy, if it may act on `x` directly. Keys vary too much to be worth a plan each."""
-    if type(x.handler) is not Cpu or (current() is not PLAIN and not dispatch.is_direct(x)):
+    """The key for NumPy, if it may act on the array beneath `x`. Keys vary too much to be worth a plan each."""
+    device = x.spec.device
+    if type(device) is not Cpu or ((active := current()) is not PLAIN and not _is_direct(x, active)):
         return None
     parts = key if type(key) is tuple else (key,)
     if _BASIC.issuperset(map(type, parts)):
@@ -209,8 +212,8 @@ def _host_key(x: Value, key: Any) -> tuple[Any, ...] | None:
         if type(part) is Tensor:
             index = part._value
             spec = index.spec
-            is_few = spec.dtype is dtypes.int64 and index.handler is x.handler and spec.size < _MANY_INDICES
-            if not (is_few or (spec.dtype is dtypes.bool_ and index.handler is x.handler)) or not x.payload.size:
+            is_few = spec.dtype in _HOST_INDICES and spec.size < _MANY_INDICES
+            if index.handler is not device or not (is_few or spec.dtype is dtypes.bool_) or not x.spec.size:
                 return None
             part = np.asarray(index.payload, order="C")  # NumPy follows memory order, and the last write must win
         elif type(part) not in _BASIC:
@@ -221,21 +224,33 @@ def _host_key(x: Value, key: Any) -> tuple[Any, ...] | None:
     return (*host, *ending)
 
 
+def _is_direct(x: Value, active: Scope) -> bool:
+    return active[ROUTE] == _PLAIN_ROUTE or dispatch.is_direct(x)
+
+
+def picked(x: Value, key: Any) -> Value | None:
+    """`x[key]`, if NumPy can give it. Otherwise the general way does, or names the fault."""
+    host_key = _host_key(x, key)
+    return None if host_key is None else x.handler.pick(x, host_key)
+
+
+def planned(x: Value, key: Any) -> Value:
+    """`x[key]` the general way."""
+    try:
+        shape, items = _resolve_masks(x.shape, _parse(key))
+    except Error as error:
+        raise error.at(dispatch.describe_call("getitem", [x.spec])) from None
+    return _getitem(Tensor(views.reshaped(x, shape)), items)._value
+
+
+def selected(x: Value, key: Any) -> Value:
+    chosen = picked(x, key)
+    return planned(x, key) if chosen is None else chosen
+
+
 def getitem(x: Tensor, key: Any) -> Tensor:
-    value, result = x._value, None
-    if (host_key := _host_key(value, key)) is not None:
-        try:
-            chosen = value.payload[host_key]
-            if chosen.size:  # else NumPy may not have checked the indices
-                result = Tensor(value.handler.from_numpy(chosen))  # type: ignore[attr-defined]
-        except (IndexError, TypeError, ValueError):
-            pass  # the general path names the fault
-    if result is None:
-        try:
-            shape, items = _resolve_masks(value.shape, _parse(key))
-        except Error as error:
-            raise error.at(dispatch.describe_call("getitem", [value.spec])) from None
-        result = _getitem(Tensor(views.reshaped(value, shape)), items)
+    result = blank_tensor()
+    result._value = selected(x._value, key)
     result._is_selection = True  # type: ignore[attr-defined]
     return result
 
@@ -252,6 +267,8 @@ def _getitem(x: Tensor, items: Sequence[Any]) -> Tensor:
 
 def assignable(x: Tensor, new: Operand) -> Tensor:
     """`new` in the dtype of `x`, if that loses no kind or width."""
+    if type(new) is Tensor and new._value.spec.dtype is x.dtype:
+        return new
     new = operands(x, new)[1]
     if result_type(x, new) is not x.dtype:
         raise InvalidArgument(f"{new.dtype} values do not fit in {x.dtype}; convert them with astype")
@@ -279,7 +296,7 @@ def plan_update(x: Tensor, key: Any, new: Operand) -> Update | HostUpdate:
     old = x._value
     # A scalar through a large mask is a `where`, which has no branches to mispredict.
     is_choice = type(key) is Tensor and key._value.spec.size >= _MANY_INDICES and isinstance(new, SCALARS)
-    if not is_choice and (host_key := _host_key(old, key)) is not None:
+    if not is_choice and old.handler is old.spec.device and (host_key := _host_key(old, key)) is not None:
         value = paired(x, new)[1]._value
         if value.spec.dtype is old.spec.dtype and value.handler is old.handler:
             return HostUpdate(key, value, host_key)
@@ -316,7 +333,7 @@ def apply_update(old: Value, update: Update | HostUpdate, is_alone: bool) -> Val
         except (IndexError, TypeError, ValueError):
             update, is_alone = _plan_primitive(Tensor(old), update.key, Tensor(update.new)), False  # names the fault
     device = old.spec.device
-    is_plain = dispatch.is_direct(old) and all(value.handler is device for value in update.rest)
+    is_plain = dispatch.is_direct(old) and all(value.handler is device for value in (old, *update.rest))
     if (
         is_alone
         and is_plain

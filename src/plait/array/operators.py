@@ -15,6 +15,7 @@ from plait.array.tensor import Tensor
 from plait.base.errors import Error, InvalidArgument
 from plait.base.ownership import ALONE, references
 from plait.core import context, dispatch
+from plait.core.scope import current
 
 Unary = Callable[[Any], Tensor]
 Binary = Callable[[Any, Any], Tensor]
@@ -140,7 +141,8 @@ class Operators:
                 raise InvalidArgument("x[a][b] = v would change a temporary tensor and be lost; write x[a, b] = v")
             update = indexing.plan_update(self, key, new)
             old = self._value
-            is_alone = references(old) == ALONE + 1
+            frame = current().frame  # which must first keep the old value, since a transform may go back to it
+            is_alone = references(old) == ALONE + 1 and (frame is None or id(self) in frame.rebound)
             self._rebind(indexing.apply_update(old, update, is_alone))
         except Error as error:
             raise error.at(dispatch.describe_call("setitem", [self._value.spec])) from None

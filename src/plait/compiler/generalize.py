@@ -1,39 +1,77 @@
-"""Turns the leading sizes of a small graph into symbols, so that eager ops seldom compile again for a new shape.
+"""Turns a small graph's leading sizes into symbols and its numbers into inputs, so that eager ops seldom compile again.
 
 The general graph runs only at the sizes of a graph that it was made from, so any guess that passes the verifier is
 right; a poor one just makes a graph that no other shape shares.
 """
 
+import math
 from collections.abc import Hashable
+
+import numpy as np
 
 from plait.base.cache import Cache
 from plait.base.dims import Dim, Shape, Symbol
 from plait.base.errors import Error
+from plait.compiler.simplify import simplify
 from plait.core.graph import Graph, Node, attr_key
 from plait.core.value import Value
+from plait.primitives.creation import full, scalar_array
+from plait.primitives.views import broadcast
 
 _MAX_NODES = 128
 _LEAST_SIZE = 4
+_WIDEST_BORDER = 8
+_USUAL_NUMBERS = (0, 0.5, 1, 2, math.inf)
 
 _shared: Cache[Hashable, Graph] = Cache(4096)
 
 
-def generalize(graph: Graph) -> Graph:
-    """One graph for all that differ only in such sizes, within a factor of two; or `graph` if that cannot be had."""
+def generalize(graph: Graph) -> tuple[Graph, list[np.ndarray]]:
+    """One graph for all that differ only in those numbers, and in such sizes within a factor of two.
+
+    Also gives the numbers, which it takes after the inputs of `graph`.
+    """
     if (
         graph.disabled
         or not graph.is_static
         or len(graph.nodes) > _MAX_NODES
         or any(node.subgraphs for node in graph.nodes)
     ):
-        return graph
+        return graph, []
+    graph, numbers = _with_numbers_as_inputs(graph)
     try:
         general = _with_symbols(graph)
         general.verify()
     except Error:
         general = graph
     key = _structure(general)
-    return _shared.get(key) or _shared.put(key, general)
+    return _shared.get(key) or _shared.put(key, general), numbers
+
+
+def _is_parameter(node: Node) -> bool:
+    """Whether it gives a number that another call may well choose differently, such as a rate or a count."""
+    if (
+        node.op is not full
+        or node.attrs["dtype"].kind != "float"
+        or type(fill := node.attrs["fill"]) not in (int, float)
+    ):
+        return False
+    return fill == fill and abs(fill) not in _USUAL_NUMBERS
+
+
+def _with_numbers_as_inputs(graph: Graph) -> tuple[Graph, list[np.ndarray]]:
+    if not any(map(_is_parameter, graph.nodes)):
+        return graph, []
+    graph = simplify(graph)  # it folds arithmetic on the numbers, and drops guards that they make needless
+    inputs, nodes, numbers = list(graph.inputs), [], []
+    for node in graph.nodes:
+        if _is_parameter(node):
+            (result,) = node.outputs
+            inputs.append(Value(result.spec.with_shape(()), result.handler))
+            numbers.append(scalar_array(node.attrs["fill"], result.dtype))
+            node = Node(broadcast, (inputs[-1],), {"shape": result.shape}, node.outputs, node.line)
+        nodes.append(node)
+    return graph.replace(inputs=inputs, nodes=nodes), numbers
 
 
 def _with_symbols(graph: Graph) -> Graph:
@@ -46,9 +84,12 @@ def _with_symbols(graph: Graph) -> Graph:
     }
 
     def general(size: Dim) -> Dim:
-        """A size that no input has is taken for a product of theirs, as a reshape makes."""
+        """A size that no input has is taken for one of theirs with a border, or a product as a reshape makes."""
         if size in symbols or size in widths or size in sizes:
             return symbols.get(int(size), size)
+        for known, symbol in symbols.items():
+            if 0 < size - known <= min(_WIDEST_BORDER, known // 8):
+                return symbol + (size - known)
         factors: Dim = 1
         for known, symbol in symbols.items():
             if size != 0 and size % known == 0:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from plait.base.errors import Error, Unimplemented, user_line
 from plait.core import context, scope
 from plait.core.placement import place, require_placed, warn_once
+from plait.core.scope import ROUTE, current
 
 if TYPE_CHECKING:
     from plait.core.graph import Graph
@@ -20,7 +21,7 @@ def execute(op: "Op", inputs: Sequence["Value"], attrs: "Attrs", near: "Device |
     """Apply a primitive. It runs on `near` if neither the scope nor an input says where."""
     try:
         if (top := transform_for(inputs)) is not None:
-            if inputs or near is None or scope.current().device:
+            if inputs or near is None or current().device:
                 return top.execute(op, inputs, attrs)
             with scope.changed(device=near):
                 return top.execute(op, inputs, attrs)
@@ -41,6 +42,10 @@ def execute(op: "Op", inputs: Sequence["Value"], attrs: "Attrs", near: "Device |
 
 def call(graph: "Graph", inputs: Sequence["Value"], near: "Device | None" = None) -> "Values":
     """Run a graph, as one unit where its handler can."""
+    active = current()
+    key = inputs[0].handler if inputs else None, active[ROUTE]
+    if (short_cut := graph.derived.get(key)) and (results := short_cut(*inputs)) is not None:
+        return results
     if (top := transform_for(inputs)) is not None:
         return top.call(graph, inputs)
     device = place(inputs) or _unplaced(near)
@@ -48,15 +53,18 @@ def call(graph: "Graph", inputs: Sequence["Value"], near: "Device | None" = None
         return graph.replay(inputs, device)
     handler, given = route(device, inputs)
     try:
-        return handler.call(graph, given)
+        results = handler.call(graph, given)
     except Unimplemented as error:
         with scope.changed(device=fallback(device, error), placement="silent"):
             return call(graph, inputs)
+    if device is key[0] and given is inputs and active.is_direct() and (short_cut := device.short_cut(graph)):
+        graph.derived[key] = short_cut
+    return results
 
 
 def transform_for(inputs: Sequence["Value"]) -> "Handler | None":
     """The handler of the highest level among the inputs and the active trace, unless all are devices."""
-    top: Handler | None = scope.current().trace
+    top: Handler | None = current().trace
     level = top.level if top else 0
     for value in inputs:
         if value.handler.level > level:
@@ -79,7 +87,7 @@ def _unplaced(near: "Device | None") -> "Device":
 
 def route(device: "Device", inputs: Sequence["Value"]) -> tuple["Handler", Sequence["Value"]]:
     """The handler in front of a device, and the inputs as that should get them."""
-    active = scope.current()
+    active = current()
     if active.cancellations:
         scope.require_uncancelled()
     if active.placement != "silent":
@@ -103,12 +111,12 @@ def fallback(device: "Device", error: Unimplemented) -> "Device":
 
 
 def is_direct(value: "Value") -> bool:
-    """Whether an op on this value would go straight to the device that holds it, with nothing in between."""
-    return not any(scope.current()[: scope.SITE.start]) and place([value]) is value.handler
+    """Whether an op on this value would, past any transform that wraps it, go straight to the device that holds it."""
+    return current().is_direct() and place([value]) is value.spec.device
 
 
 def describe_call(name: str, operands: Sequence[Any]) -> str:
     """How an error names a call, such as `add(float32[2], int64[3]) on CPU:0`."""
     devices = [device for operand in operands if (device := getattr(operand, "device", None))]
-    device = scope.current().device or max(devices, key=lambda d: d.priority, default=context.default_device())
+    device = current().device or max(devices, key=lambda d: d.priority, default=context.default_device())
     return f"{name}({', '.join(map(str, operands))}) on {device.short_name}"

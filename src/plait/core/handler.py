@@ -35,6 +35,10 @@ class Handler:
         """Run a whole graph. Unless a handler knows better, that is one op at a time."""
         return graph.replay(inputs)
 
+    def pick(self, value: Value, key: tuple[Any, ...]) -> Value | None:
+        """`value[key]` for a key of NumPy's, with no graph. None if it cannot, or if the key may be bad."""
+        return None
+
     def to_numpy(self, value: Value) -> np.ndarray:
         """The contents on the host. The caller must not write to them."""
         raise NotImplementedError
@@ -168,6 +172,10 @@ class Device(Handler):
 
         It returns the payload itself when the graph has one output, else a tuple. None if there is no short cut.
         """
+        return None
+
+    def short_cut(self, graph: Graph) -> Callable[..., Values | None] | None:
+        """What may stand in for `call` in this scope from now on. It gives None unless every input is on the device."""
         return None
 
     def overwrite(self, op: "Op", inputs: Sequence[Value], attrs: Attrs) -> bool:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from plait.base.dims import Dim
@@ -36,6 +37,8 @@ class Op:
     """`(*sources)`: the loop form of an op that must fill a buffer. With neither form, compiled code calls `kernel`."""
     checks: Callable[..., list[Check]] | None = None
     """`(*sources)`: the loop form of the conditions under which `kernel` raises."""
+    bind: Callable[..., Callable[..., Any]] | None = None
+    """`(*specs)`: `kernel` for such operands, as a quicker function of the arrays alone."""
     overwrite: Callable[..., None] | None = None
     """`(*arrays)`: like `kernel`, but leaves the result in the first array."""
     work: Callable[..., Dim] | None = None
@@ -52,6 +55,10 @@ class Op:
 
     def __call__(self, *inputs: Value, **attrs: Any) -> Any:
         return self.packed(dispatch.execute(self, inputs, attrs))
+
+    def bound(self, *specs: Any, **attrs: Any) -> Callable[..., Any]:
+        """`kernel` for operands of these specs, as a function of the arrays alone."""
+        return self.bind(*specs, **attrs) if self.bind else partial(self.kernel, **attrs) if attrs else self.kernel
 
     def packed(self, results: tuple[Any, ...]) -> Any:
         """A tuple of results in the form that the rules use."""

@@ -17,8 +17,8 @@ if TYPE_CHECKING:
 
 
 class Scope(NamedTuple):
-    trace: "Trace | None" = None
     frame: "Frame | None" = None
+    trace: "Trace | None" = None
     observer: "Callable[[Device], Handler] | None" = None
     """Gives the handler that stands in front of a device, for debugging and profiling."""
     executor: "Executor | None" = None
@@ -30,11 +30,18 @@ class Scope(NamedTuple):
     cores: tuple[int, int] = (0, 1)
     """Which of how many equal shares of the cores this thread has, as a member of a parallel device."""
 
+    def is_direct(self) -> bool:
+        """Whether it puts nothing between an op and its device."""
+        return not (self.trace or self.observer or self.executor or self.cancellations)
 
+
+ROUTE = slice(1, None)
+"""The fields that an op's way to its handler depends on. A frame matters only to variables."""
 SITE = slice(Scope._fields.index("device"), None)
 """The fields that say where ops run. A short cut is good wherever they are the same and nothing stands in between."""
 
 PLAIN = Scope()
+_PLACES = {name: place for place, name in enumerate(Scope._fields)}
 _scope = ContextVar("plait_scope", default=PLAIN)
 current, enter, leave = _scope.get, _scope.set, _scope.reset
 
@@ -70,7 +77,10 @@ class changed(AbstractContextManager[None]):
 
 
 def _with(fields: dict[str, Any]) -> Scope:
-    new = current()._replace(**fields)
+    values = list(current())  # several times as quick as `_replace`
+    for name in fields:
+        values[_PLACES[name]] = fields[name]
+    new = tuple.__new__(Scope, values)
     return PLAIN if new == PLAIN else new
 
 

@@ -107,10 +107,9 @@ class Frame:
         """Under `pt.function`, the values whose contents Python has seen, on which the trace may therefore depend."""
 
     def read(self, cell: Cell) -> Value:
-        for known in (self.written, self.bound):
-            if cell in known:
-                return known[cell]
-        return self.read_outside(cell)
+        if cell in self.written:
+            return self.written[cell]
+        return self.bound[cell] if cell in self.bound else self.read_outside(cell)
 
     def read_outside(self, cell: Cell) -> Value:
         return cell.latest() if self.parent is None else self.parent.read(cell)

@@ -40,9 +40,8 @@ stop_gradient = elementwise("stop_gradient", ANY, lambda x: x, lambda x: x, cost
 
 def _keeping_zeros(kernel: np.ufunc) -> Callable[[np.ndarray, np.ndarray], np.ndarray]:
     def keep(t: np.ndarray, slope: np.ndarray) -> np.ndarray:
-        result = np.asarray(kernel(t, slope))
-        np.copyto(result, t, where=t == 0)
-        return result
+        result = kernel(t, slope)
+        return result if np.count_nonzero(t) == t.size else np.where(t, result, t)
 
     return keep
 

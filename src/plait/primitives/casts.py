@@ -1,5 +1,6 @@
 """Conversions between dtypes. Floats saturate into integers, with NaN as 0; integers wrap."""
 
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -39,15 +40,21 @@ def _float32_rounded_to_odd(x: np.ndarray) -> np.ndarray:
     return np.asarray(truncated | (nearest != exact)).view(np.float32)
 
 
-def cast_array(x: np.ndarray, dtype: DType) -> np.ndarray:
-    source = dtypes.from_numpy(x.dtype)
+@cache
+def _caster(source: DType, dtype: DType) -> Callable[[np.ndarray], np.ndarray]:
+    wanted = dtype.dtype
     if source.kind == "complex" and dtype.kind in dtypes.REAL:
-        return x.real if x.real.dtype == dtype.dtype else cast_array(x.real, dtype)
+        return lambda x: x.real if x.real.dtype == wanted else cast_array(x.real, dtype)
     if source.kind == "float" and dtype.kind in dtypes.INTEGER:
-        return _saturate(x, dtype)
+        return lambda x: _saturate(x, dtype)
     if dtype is dtypes.bfloat16 and source.itemsize >= 4 and source is not dtypes.float32:
-        x = _float32_rounded_to_odd(x)  # ml_dtypes goes by way of the nearest float32, and so rounds twice
-    return x.astype(dtype.dtype)
+        # ml_dtypes goes by way of the nearest float32, and so rounds twice.
+        return lambda x: _float32_rounded_to_odd(x).astype(wanted)
+    return lambda x: x.astype(wanted)
+
+
+def cast_array(x: np.ndarray, dtype: DType) -> np.ndarray:
+    return _caster(dtypes.from_numpy(x.dtype), dtype)(x)
 
 
 def _convert(x: Expr, dtype: DType) -> Expr:
@@ -84,6 +91,7 @@ cast: Op = register(
         "cast",
         _infer_cast,
         kernel=cast_array,
+        bind=lambda x, dtype: _caster(x.dtype, dtype),
         jvp=lambda tangents, inputs, output, dtype: cast(tangents[0], dtype=dtype),
         vjp=lambda cotangent, inputs, output, wanted, dtype: [cast(cotangent, dtype=inputs[0].dtype)],
         batch=lambda inputs, batched, size, dtype: cast(inputs[0], dtype=dtype),

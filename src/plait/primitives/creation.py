@@ -14,6 +14,7 @@ from plait.core.spec import Spec
 from plait.core.value import Value
 from plait.primitives.casts import cast_array, cast_expr
 from plait.primitives.families import require_axes
+from plait.primitives.views import broadcast_array
 
 
 def scalar_array(fill: complex | bytes, dtype: DType) -> np.ndarray:
@@ -46,11 +47,16 @@ def _fill_checks(fill: float | Poly, shape: Shape, dtype: DType) -> list[Check]:
     return [Check((), (size >= low) & (size <= high), size, lambda n: InvalidArgument(f"{n} does not fit in {dtype}"))]
 
 
+def _filled(fill: complex | bytes, shape: tuple[int, ...], dtype: DType) -> np.ndarray:
+    is_safe = type(fill) is int and 0 <= fill <= 1  # silencing NumPy's warnings costs more than all the rest
+    return broadcast_array(np.array(fill, dtype.dtype) if is_safe else scalar_array(fill, dtype), shape)
+
+
 full = register(
     Op(
         "full",
         _infer_full,
-        kernel=lambda fill, shape, dtype: np.broadcast_to(scalar_array(fill, dtype), shape),
+        kernel=_filled,
         element=_fill_element,
         checks=_fill_checks,
         is_view=True,

@@ -1,6 +1,6 @@
 """The matrix product, over equal batch axes."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -31,10 +31,15 @@ def _infer(a: Spec, b: Spec) -> Spec:
     return a.with_shape((*a.shape[:-1], b.shape[-1]))
 
 
+def _kernel_for(a: Spec | np.ndarray, b: Spec | np.ndarray) -> Callable[..., np.ndarray]:
+    if dtypes.as_dtype(a.dtype).is_half:
+        return lambda a, b: np.matmul(a.astype(np.float32), b.astype(np.float32)).astype(a.dtype)
+    # `dot` costs half as much to call, but takes a sum of one term for a scaling, in which zero hides NaN.
+    return np.ndarray.dot if a.ndim == 2 and a.shape[1] != 1 else np.matmul
+
+
 def _kernel(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    if a.itemsize == 2 and a.dtype.kind not in "iu":
-        return np.matmul(a.astype(np.float32), b.astype(np.float32)).astype(a.dtype)
-    return np.matmul(a, b)
+    return _kernel_for(a, b)(a, b)
 
 
 def _loops(a: Source, b: Source) -> Loops:
@@ -74,4 +79,4 @@ def _work(a: Spec, b: Spec) -> Dim:
     return dims.product((*a.shape, b.shape[-1])) // 4 + 4 * (a.size + b.size)
 
 
-dot = register(Op("dot", _infer, _kernel, jvp=_jvp, vjp=_vjp, batch=_batch, loops=_loops, work=_work))
+dot = register(Op("dot", _infer, _kernel, jvp=_jvp, vjp=_vjp, batch=_batch, loops=_loops, bind=_kernel_for, work=_work))

@@ -45,9 +45,9 @@ class Formula:
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Elementwise(Op):
+    """Its kernel broadcasts as NumPy does."""
+
     kinds: frozenset[Kind]
-    kernel_for: Callable[[DType], Callable[..., Any]]
-    """The kernel for operands of one dtype. It broadcasts as NumPy does."""
 
 
 def elementwise(
@@ -119,10 +119,10 @@ def elementwise(
         ],
         batch=lambda inputs, batched, size: op(*batch_all(inputs, batched, size)),
         element=element,
+        bind=lambda *specs: kernel_for(specs[-1].dtype),
         work=lambda *specs: specs[0].size * (kernel_cost or cost),
         is_elementwise=True,
         kinds=kinds,
-        kernel_for=kernel_for,
     )
     register(op)
     return op

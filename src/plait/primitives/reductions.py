@@ -63,15 +63,19 @@ def _arithmetic_rules(ufunc: np.ufunc, combine: Combine) -> dict[str, Any]:
         require_kind(x.dtype, dtypes.NUMERIC)
         return x.with_shape(_kept(x.shape, axes))
 
+    def bind(x: Any, axes: Axes) -> Callable[[np.ndarray], np.ndarray]:
+        wide = _accumulator(dtype := dtypes.as_dtype(x.dtype).dtype, ufunc)
+        return lambda x: np.asarray(reduce(x, axes, wide, None, False, identity), dtype)
+
     def kernel(x: np.ndarray, axes: Axes) -> np.ndarray:
-        return np.asarray(reduce(x, axes, _accumulator(dtype := x.dtype, ufunc), None, False, identity), dtype)
+        return bind(x, axes)(x)
 
     def loops(x: Source, axes: Axes) -> Loops:
         wide = x.dtype.widened
         writes = _reducing(x, axes, combine, lambda element: cast_expr(element, wide))
         return Loops(wide, writes, lambda total: cast_expr(total, x.dtype))
 
-    return {"infer": infer, "kernel": kernel, "loops": loops, "work": lambda x, axes: 4 * x.size}
+    return {"infer": infer, "kernel": kernel, "bind": bind, "loops": loops, "work": lambda x, axes: 4 * x.size}
 
 
 def _weighted_rules(weights: Callable[[Value, Value, Axes], Value]) -> dict[str, Any]:
@@ -199,8 +203,12 @@ def _running_rules(ufunc: np.ufunc, combine: Combine) -> dict[str, Any]:
         require_kind(x.dtype, dtypes.NUMERIC)
         return x
 
+    def bind(x: Any, axis: int) -> Callable[[np.ndarray], np.ndarray]:
+        wide, accumulate = _accumulator(dtype := dtypes.as_dtype(x.dtype).dtype, ufunc), ufunc.accumulate
+        return lambda x: np.asarray(accumulate(x, axis, wide), dtype)
+
     def kernel(x: np.ndarray, axis: int) -> np.ndarray:
-        return ufunc.accumulate(x, axis, _accumulator(x.dtype, ufunc)).astype(x.dtype, copy=False)
+        return bind(x, axis)(x)
 
     def loops(x: Source, axis: int) -> Loops:
         wide = x.dtype.widened
@@ -208,7 +216,7 @@ def _running_rules(ufunc: np.ufunc, combine: Combine) -> dict[str, Any]:
         running = Write(write.axes, loop_over(x.shape)[1], write.value, combine if write.over else None, write.over)
         return Loops(wide, [running], lambda total: cast_expr(total, x.dtype))
 
-    return {"infer": infer, "kernel": kernel, "loops": loops, "work": lambda x, axis: 8 * x.size}
+    return {"infer": infer, "kernel": kernel, "bind": bind, "loops": loops, "work": lambda x, axis: 8 * x.size}
 
 
 cumulative_sum: Op = linear(

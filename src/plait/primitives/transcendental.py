@@ -125,13 +125,15 @@ atanh = elementwise("atanh", INEXACT, np.arctanh, logarithm.atanh, [_over(lambda
 
 
 def _sech_squared(x: np.ndarray) -> np.ndarray:
+    if x.itemsize == 4:  # in float64, `cosh` overflows only where the result would round to zero anyway
+        return np.square(np.reciprocal(np.cosh(x.astype(np.float64)))).astype(np.float32)
     wide = x.astype(np.promote_types(x.dtype, np.float64))
     return np.where(np.isinf(cosh_x := np.cosh(wide)), 0, 1 / cosh_x / cosh_x).astype(x.dtype)
 
 
 def _sigmoid(x: np.ndarray) -> np.ndarray:
     if x.itemsize == 4:  # in float64, `exp` overflows only where the result would round to zero anyway
-        return np.reciprocal(np.exp(-x.astype(np.float64)) + _ONE).astype(np.float32)
+        return np.reciprocal(np.exp(np.negative(x).astype(np.float64)) + _ONE).astype(np.float32)
     return np.exp(np.minimum(x, 0)) / (1 + np.exp(-np.abs(x)))
 
 
@@ -198,7 +200,7 @@ nextafter: Elementwise = elementwise("nextafter", FLOAT, _next_array, _next_expr
 nextafter = PRIMITIVES["nextafter"] = replace(
     nextafter,
     kernel=_next_array,
-    kernel_for=lambda dtype: _next_array,
+    bind=None,
     element=lambda index, x, toward: _next_expr(x(index), toward(index)),
     batch=lambda inputs, batched, size: nextafter(*batch_all(inputs, batched, size)),
 )

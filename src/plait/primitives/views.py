@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import lru_cache
+from operator import itemgetter, methodcaller
 from typing import Any
 
 import numpy as np
@@ -35,7 +36,7 @@ def _broadcast_strides(shape: tuple[int, ...], strides: tuple[int, ...], rank: i
     return (0,) * (rank - len(shape)) + tuple(stride * (size != 1) for size, stride in zip(shape, strides, strict=True))
 
 
-def _broadcast_array(x: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+def broadcast_array(x: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
     view = _restrided(x, shape, _broadcast_strides(x.shape, x.strides, len(shape)))
     view.setflags(write=False)
     return view
@@ -59,7 +60,7 @@ broadcast = linear(
     "broadcast",
     _unbroadcast,
     infer=_infer_broadcast,
-    kernel=_broadcast_array,
+    kernel=broadcast_array,
     batch=lambda inputs, batched, size, shape: spread(
         reshaped(inputs[0], (size, *_padded(inputs[0].shape[1:], len(shape)))), (size, *shape)
     ),
@@ -93,6 +94,7 @@ reshape = linear(
     lambda cotangent, x, shape: [reshaped(cotangent, x.shape)],
     infer=_infer_reshape,
     kernel=lambda x, shape: x.reshape(shape),
+    bind=lambda x, shape: methodcaller("reshape", shape),
     batch=lambda inputs, batched, size, shape: reshaped(inputs[0], (size, *shape)),
     element=_reshape_element,
     is_view=True,
@@ -114,6 +116,7 @@ transpose = linear(
     lambda cotangent, x, axes: [transposed(cotangent, inverse_order(axes))],
     infer=_infer_transpose,
     kernel=lambda x, axes: x.transpose(axes),
+    bind=lambda x, axes: methodcaller("transpose", axes),
     batch=lambda inputs, batched, size, axes: transposed(inputs[0], (0, *[axis + 1 for axis in axes])),
     element=lambda index, x, axes: x(tuple(index[axis] for axis in inverse_order(axes))),
     is_view=True,
@@ -153,6 +156,7 @@ slice_: Op = linear(
     ],
     infer=_infer_slice,
     kernel=lambda x, starts, steps, shape: x[region_key(starts, steps, shape)],
+    bind=lambda x, **region: itemgetter(region_key(**region)),
     batch=lambda inputs, batched, size, starts, steps, shape: slice_(
         inputs[0], starts=(0, *starts), steps=(1, *steps), shape=(size, *shape)
     ),

@@ -35,7 +35,10 @@ class _Recording:
         finally:
             self.entries = self.tape.close()
         self.result = self.structure.unflatten([Tensor(self.tape.unwrap(value)) for value in self.outputs])
-        self.aux = tree.map(lambda x: Tensor(self.tape.unwrap(x._value)) if type(x) is Tensor else x, aux)
+        self.aux = tree.map(self._unwrapped, aux) if has_aux else None
+
+    def _unwrapped(self, leaf: Any) -> Any:
+        return Tensor(self.tape.unwrap(leaf._value)) if type(leaf) is Tensor else leaf
 
     def commit(self) -> None:
         pass_on(self.frame, self.tape.unwrap)

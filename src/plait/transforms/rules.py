@@ -35,14 +35,12 @@ class HigherOrder(Op):
 
 def derived(graph: Graph, make: Callable[..., T], *options: Hashable) -> T:
     """`make(graph, *options)`, which is kept with the graph. The caller's scope places the result as a whole."""
-    if derived not in graph.derived:
-        graph.derived[derived] = Cache(_FORMS)
-    known, key = graph.derived[derived], (make, options)
-    found = known.get(key)
-    if found is None:
-        with scope.changed(device=None, placement="silent"):
-            found = known.put(key, make(graph, *options))
-    return found
+    try:
+        return graph.derived[derived][make, options]
+    except KeyError:
+        known = graph.derived.setdefault(derived, Cache(_FORMS))
+    with scope.changed(device=None, placement="silent"):
+        return known.put((make, options), make(graph, *options))
 
 
 def is_inexact(value: Any) -> bool:

@@ -1,21 +1,25 @@
 """Reverse-mode autodiff on values: a handler that notes each op as it passes it down."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, TypeAlias
 
 import numpy as np
 
+from plait.array.indexing import planned
 from plait.base import dims, dtypes
+from plait.base.builtin import allocator
 from plait.base.cache import Cache
 from plait.base.errors import Unimplemented, user_line
 from plait.core import dispatch, scope
 from plait.core.graph import Graph, Node
 from plait.core.handler import Attrs, Transform, Values
 from plait.core.op import Op
+from plait.core.spec import Spec
 from plait.core.trace import Trace
-from plait.core.value import Value
-from plait.transforms.rules import Flags, HigherOrder, Pull, Tangents, chosen, derived, is_seen, present
-from plait.transforms.sums import accumulating
+from plait.core.value import Value, full
+from plait.transforms.rules import Flags, HigherOrder, Pull, Tangents, chosen, derived, is_seen, placed, present
+from plait.transforms.sums import Excerpt, accumulating, added
 
 _BACKWARD = " (backward)"
 
@@ -27,11 +31,10 @@ class Watched(Value):
     number: int
 
 
-class _Entry(NamedTuple):
-    inputs: list[int | None]
-    outputs: list[int | None]
-    pull: Pull
-    line: str | None
+_blank_watched = allocator(Watched)
+
+_Entry: TypeAlias = tuple[list[int | None], list[int | None], Callable[..., Any], str | None]
+"""The numbers of a step's inputs and of its outputs, its way from cotangents of those to these, and the user's line."""
 
 
 def no_derivative(op: Op, inputs: Sequence[Value]) -> Unimplemented:
@@ -50,6 +53,24 @@ def _pooled(value: Value) -> Value:
     return _pooled(device.pooled(value)) if _has_parts(value) else value
 
 
+def _line() -> str | None:
+    active = scope.current()
+    is_shown = active.trace.records_lines if active.trace else active.observer is not None
+    return scope.blamed() or (user_line() if is_shown else None)
+
+
+def _excerpt(spec: Spec, key: tuple[Any, ...], cotangents: Sequence[Value]) -> list[Excerpt]:
+    return [Excerpt(spec, key, cotangents[0])]
+
+
+def _in_zeros(excerpt: Excerpt) -> Value | None:
+    """The whole cotangent, by the rules of the primitives that the key stands for."""
+    tape = Tape()
+    whole = tape.watch(full(excerpt.spec, 0))
+    part = planned(whole, excerpt.key)
+    return tape.pull_back(tape.close(), [part], [excerpt.values], [whole])[0]
+
+
 class Tape(Transform):
     """Once it is closed, its values act as the plain values inside them."""
 
@@ -66,11 +87,13 @@ class Tape(Transform):
         pass
 
     def watch(self, value: Value) -> Value:
-        if value.spec.dtype.kind not in dtypes.INEXACT:
+        spec = value.spec
+        if spec.dtype.kind not in dtypes.INEXACT:
             return value
-        watched = Watched(value.spec, self, value)
+        watched = _blank_watched()
+        watched.spec, watched.handler, watched.payload = spec, self, value
         watched.number = self._count = self._count + 1
-        if (device := value.spec.device) and device.group:
+        if (device := spec.device) and device.group:
             self._in_parts.add(watched.number)
         return watched
 
@@ -85,10 +108,7 @@ class Tape(Transform):
         if not self.is_open:
             return tuple(results)
         outputs = tuple(map(self.watch, results))
-        active = scope.current()
-        is_shown = active.trace.records_lines if active.trace else active.observer is not None
-        line = scope.blamed() or (user_line() if is_shown else None)
-        self._entries.append(_Entry(list(map(self._number, inputs)), list(map(self._number, outputs)), pull, line))
+        self._entries.append((list(map(self._number, inputs)), list(map(self._number, outputs)), pull, _line()))
         return outputs
 
     def execute(self, op: Op, inputs: Sequence[Value], attrs: Attrs) -> Values:
@@ -104,21 +124,36 @@ class Tape(Transform):
 
         return self.record(inputs, results, pull)
 
-    def call(self, graph: Graph, inputs: Sequence[Value]) -> Values:
+    def call(self, graph: Graph, inputs: Sequence[Any]) -> Values:
         """One step for the whole graph, so that the device below still gets whole graphs."""
-        inner = list(map(self.unwrap, inputs))
-        if not self.is_open:
-            return dispatch.call(graph, inner)
-        wanted = tuple([value.handler is self for value in inputs])
-        parts = derived(graph, Split, wanted)
-        if not any(parts.reached):
-            return dispatch.call(graph, inner)
-        results = dispatch.call(parts.forward, inner)
-        known = (*inner, *results)
-        saved = [known[position] for position in parts.kept]
-        outputs = results[: len(parts.reached)]
-        recorded = self.record(inputs, outputs, lambda cotangents: parts.pull(saved, cotangents))
-        return tuple([a if flag else b for a, b, flag in zip(recorded, outputs, parts.reached, strict=True)])
+        known, wanted, sources = [], [], []  # every eager op comes here, and loops cost less than comprehensions
+        for value in inputs:
+            wanted.append(is_watched := value.handler is self)
+            if is_watched:
+                sources.append(value.number)
+                value = value.payload
+            known.append(value)
+        if not self.is_open or not (parts := derived(graph, Split, tuple(wanted))).places:
+            return dispatch.call(graph, known)
+        results = dispatch.call(parts.forward, known)
+        known, outputs, numbers, saved = [*known, *results], [*results[: len(parts.reached)]], [], []
+        for place in parts.places:
+            watched: Any = self.watch(results[place])
+            outputs[place] = watched
+            numbers.append(watched.number)
+        for place in parts.kept:
+            saved.append(known[place])
+        self._entries.append((sources, numbers, partial(parts.step_back, saved), _line()))
+        return tuple(outputs)
+
+    def pick(self, value: Any, key: tuple[Any, ...]) -> Value | None:
+        inner = value.payload
+        result = inner.handler.pick(inner, key)
+        if result is None or not self.is_open:
+            return result
+        watched: Any = self.watch(result)
+        self._entries.append(([value.number], [watched.number], partial(_excerpt, value.spec, key), None))
+        return watched
 
     def is_differentiated(self, value: Value) -> bool:
         return self.is_open or value.payload.handler.is_differentiated(value.payload)
@@ -139,30 +174,42 @@ class Tape(Transform):
             with scope.changed(placement="silent"):
                 return self.pull_back(entries, outputs, cotangents, inputs)
         totals: dict[int | None, Value] = {}
+        own: dict[int | None, Value] = {}  # the totals whose memory nothing else can see
+        in_parts, take = self._in_parts, totals.pop
         # If each member has a result of its own, it keeps its own gradient too.
-        is_whole = bool(self._in_parts) and self._in_parts.isdisjoint(map(self._number, outputs))
+        is_whole = bool(in_parts) and in_parts.isdisjoint(map(self._number, outputs))
 
-        def gather(numbers: Sequence[int | None], terms: Tangents) -> None:
+        def gather(numbers: Sequence[int | None], terms: Sequence[Any]) -> None:
             for number, term in zip(numbers, terms, strict=True):
-                if number is not None and term is not None:
-                    if self._in_parts and number not in self._in_parts:
-                        earlier = totals.get(number, term)
-                        if is_whole or _has_parts(earlier) != _has_parts(term):
-                            term = _pooled(term)
-                            totals.update({number: _pooled(earlier)} if number in totals else {})
-                    totals[number] = totals[number] + term if number in totals else term
+                if number is None or term is None:
+                    continue
+                total = totals.get(number)
+                if type(term) is Excerpt:
+                    if (patched := term.added_to(total, total is own.get(number))) is not None:
+                        totals[number] = own[number] = patched
+                        continue
+                    term = _in_zeros(term)
+                is_single = in_parts and number not in in_parts
+                if is_single and (is_whole or (total is not None and _has_parts(total) != _has_parts(term))):
+                    total, term = None if total is None else _pooled(total), _pooled(term)
+                totals[number] = term if total is None else added(total, term)
 
         gather(list(map(self._number, outputs)), cotangents)
         while entries:
-            entry = entries.pop()
-            arriving = [totals.pop(number, None) for number in entry.outputs]
-            if all(ct is None for ct in arriving):
+            sources, numbers, pull, line = entries.pop()
+            arriving, is_reached = [], False
+            for number in numbers:
+                arriving.append(cotangent := take(number, None))
+                if cotangent is not None:
+                    is_reached = True
+                    own.pop(number, None)
+            if not is_reached:
                 continue
-            if entry.line is None:
-                gather(entry.inputs, entry.pull(arriving))
+            if line is None:
+                gather(sources, pull(arriving))
             else:
-                with scope.blaming(entry.line.removesuffix(_BACKWARD) + _BACKWARD):
-                    gather(entry.inputs, entry.pull(arriving))
+                with scope.blaming(line.removesuffix(_BACKWARD) + _BACKWARD):
+                    gather(sources, pull(arriving))
         return [totals.get(self._number(value)) for value in inputs]
 
 
@@ -233,12 +280,16 @@ class Split:
         """Positions among the inputs and then the outputs of `forward`."""
         self.reached = joint.arriving if joint.is_stuck or any(joint.used) else (False,) * len(graph.outputs)
         """Which of the graph's outputs depend on the wanted inputs."""
+        self.places = [n for n, flag in enumerate(self.reached) if flag]
         numbers = {value: n for n, value in enumerate(joint.values)}
         # A copy of the graph, which holds this object and must not be kept alive by it.
         self._graph, self._wanted, self._numbers = graph.replace(), wanted, [numbers[value] for value in places]
         self._backward: Cache[Flags, tuple[Graph, Flags]] = Cache(64)
+        self._usual: Graph | None = None
+        """From the cotangents of all the reached outputs to those of all the wanted inputs."""
         if not joint.is_stuck:
-            self._backward.put(joint.arriving, self._cut(joint))
+            back, used = self._backward.put(joint.arriving, self._cut(joint))
+            self._usual = back if used == wanted else None
 
     def _cut(self, joint: _Joint) -> tuple[Graph, Flags]:
         saved = [joint.values[number] for number in self._numbers]
@@ -255,6 +306,12 @@ class Split:
             with scope.changed(device=None):
                 found = self._backward.put(arriving, self._cut(_Joint(self._graph, self._wanted, arriving)))
         return found
+
+    def step_back(self, saved: list[Value], cotangents: list[Any]) -> Tangents:
+        """`pull`, from the reached outputs alone to the wanted inputs alone."""
+        if self._usual is not None and None not in cotangents:
+            return dispatch.call(self._usual, saved + cotangents)
+        return chosen(self.pull(saved, placed(cotangents, self.reached)), self._wanted)
 
     def pull(self, saved: Sequence[Value], cotangents: Tangents, totals: Tangents = ()) -> Tangents:
         """The inputs' cotangents, each added to its total if it has one."""

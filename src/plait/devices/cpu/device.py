@@ -11,21 +11,25 @@ import numpy as np
 
 from plait.base import dims, dtypes
 from plait.base.cache import Cache
+from plait.base.codegen import Source, tuple_of
 from plait.base.errors import Unimplemented
 from plait.base.ownership import ALONE, references
 from plait.compiler.generalize import generalize
 from plait.core.context import LOCAL, Context, default_context
 from plait.core.derived import forget_derived
-from plait.core.graph import Graph
+from plait.core.graph import Graph, Node
 from plait.core.handler import Attrs, Device, Executable, Lowered, Values
 from plait.core.op import Op
 from plait.core.op_graphs import OpGraphs
 from plait.core.scope import current
 from plait.core.spec import Spec
-from plait.core.value import Value
+from plait.core.value import Value, blank_value
 from plait.devices.cpu import buffers, hot, reference
 from plait.primitives.arithmetic import divide, multiply
+from plait.primitives.assembly import concat, place
+from plait.primitives.creation import full
 from plait.primitives.dot import dot
+from plait.primitives.views import slice_
 
 LARGE_WORK = 1 << 16
 """From this many additions' worth, an eager op is compiled."""
@@ -41,6 +45,8 @@ class Cpu(Device):
         self.context = context
         self._single_ops = OpGraphs(self, 1024)
         self._specs: Cache[Hashable, Spec] = Cache(1024)
+        self._plans: Cache[Hashable, tuple[list[Spec], bool]] = Cache(1024)
+        """For an op on such inputs: the specs of its results, and whether it is worth compiling."""
 
     def sibling(self, index: int) -> "Cpu":
         return Cpu(index, self.context)
@@ -60,7 +66,9 @@ class Cpu(Device):
     def from_numpy(self, array: np.ndarray) -> Value:
         key = array.shape, array.dtype
         spec = self._specs.get(key) or self._specs.put(key, Spec(array.shape, dtypes.from_numpy(array.dtype), self))
-        return Value(spec, self, array)
+        value = blank_value()
+        value.spec, value.handler, value.payload = spec, self, array
+        return value
 
     def to_numpy(self, value: Value) -> np.ndarray:
         return value.payload
@@ -73,13 +81,28 @@ class Cpu(Device):
         array[...] = source
         return Value(value.spec, self, array)
 
+    def pick(self, value: Value, key: tuple[Any, ...]) -> Value | None:
+        try:
+            chosen = value.payload[key]
+        except (IndexError, TypeError, ValueError):
+            return None
+        return self.from_numpy(chosen) if chosen.size else None  # else NumPy may not have checked the indices
+
     def execute(self, op: Op, inputs: Sequence[Value], attrs: Attrs) -> Values:
         given = [value.spec for value in inputs]
-        specs = [spec.on(self) for spec in op.unpacked(op.infer(*given, **attrs))]
-        if _work(op, given, specs, attrs) >= LARGE_WORK:
+        key = op, *given, *attrs.items(), *map(type, attrs.values())
+        try:
+            specs, is_large = self._plans.get(key) or self._plans.put(key, self._plan(op, given, attrs))
+        except TypeError:  # an attribute has no hash
+            specs, is_large = self._plan(op, given, attrs)
+        if is_large:
             return self.call(self._single_ops.get(op, given, attrs), inputs)
         arrays = reference.run_kernel(op, [value.payload for value in inputs], attrs)
         return tuple([Value(spec, self, array) for spec, array in zip(specs, arrays, strict=True)])
+
+    def _plan(self, op: Op, given: list[Spec], attrs: Attrs) -> tuple[list[Spec], bool]:
+        specs = [spec.on(self) for spec in op.unpacked(op.infer(*given, **attrs))]
+        return specs, _work(op, given, specs, attrs) >= LARGE_WORK
 
     def overwrite(self, op: Op, inputs: Sequence[Value], attrs: Attrs) -> bool:
         array = inputs[0].payload
@@ -106,15 +129,32 @@ class Cpu(Device):
         key = self, current().cores
         return graph.derived.get(key) or graph.derived.setdefault(key, self._runner(graph))
 
+    def short_cut(self, graph: Graph) -> Callable[..., Values | None] | None:
+        if graph.has_lines or not graph.is_static or (self, Executable, current().cores) in graph.derived:
+            return None  # `call` must see whether it has been compiled since
+        source = Source(device=self, run=self.prepare(graph), blank=blank_value)
+        inputs, outputs = (
+            [f"{letter}{n}" for n in range(len(side))] for letter, side in [("x", graph.inputs), ("y", graph.outputs)]
+        )
+        source.add(*[f"if {x}.handler is not device: return None" for x in inputs])
+        results = outputs[0] if len(outputs) == 1 else tuple_of(outputs)
+        source.add(f"{results} = run({', '.join(f'{x}.payload' for x in inputs)})")
+        for y, spec in zip(outputs, graph.result_specs(self), strict=True):
+            source.add(f"v = blank(); v.spec = {source.name(spec)}; v.handler = device; v.payload = {y}; {y} = v")
+        source.add(f"return {tuple_of(outputs)}")
+        return source.build(inputs)
+
     def _runner(self, graph: Graph) -> Callable[..., Any]:
         if not can_compile(graph) or (graph.is_static and not _is_large(graph)):
             return hot.compiled_when_hot(self, graph)
         from plait.devices.cpu.native import Native  # slow to import
 
-        general = generalize(graph)
+        general, numbers = generalize(graph)
         native = Native(self, general, {}, takes_payloads=True)
         native = general.derived.setdefault(native.pool, native)
-        return lambda *arrays: native.run(*arrays)
+        source, arrays = Source(native=native), [f"x{n}" for n in range(len(graph.inputs))]
+        source.add(f"return native.run({', '.join([*arrays, *map(source.name, numbers)])})")
+        return source.build(arrays)
 
     def trim(self) -> None:
         if self.index == 0:  # the CPUs share code, so the first drops that of all
@@ -157,8 +197,18 @@ def _work(op: Op, inputs: Sequence[Spec], outputs: Sequence[Spec], attrs: Attrs)
 
 
 def _is_large(graph: Graph) -> bool:
-    nodes = [(n.op, [v.spec for v in n.inputs], [v.spec for v in n.outputs], n.attrs) for n in graph.nodes]
-    return sum(_work(*node) for node in nodes) >= LARGE_WORK
+    return sum(_work_in(graph, node) for node in graph.nodes) >= LARGE_WORK
+
+
+def _work_in(graph: Graph, node: Node) -> int:
+    """Copies are left to NumPy where their offsets may vary, since each would be a compile of its own."""
+    makers = [graph.makers[value].op if value in graph.makers else None for value in node.inputs]
+    given, made = ([value.spec for value in side] for side in (node.inputs, node.outputs))
+    if node.op is concat and set(makers) == {slice_}:  # a roll
+        return 0
+    if node.op is place and makers[0] is full and 8 * given[1].size > 7 * given[0].size:  # a thin border
+        return int(given[0].size)
+    return _work(node.op, given, made, node.attrs)
 
 
 def code_sizes() -> list[int]:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from plait.base import dims
 from plait.compiler.simplify import remove_dead_code, simplify
 from plait.core.graph import Graph, Node
 from plait.core.handler import Device
@@ -15,8 +16,10 @@ from plait.devices.cpu.reference import straight_line
 from plait.primitives.arithmetic import stop_gradient
 from plait.primitives.exactness import can_be_exact, made_exact
 from plait.primitives.families import Elementwise
+from plait.primitives.views import broadcast
 
-HOT_CALLS = 4096  # by then NumPy's calls have cost about as much as compiling will
+HOT_CALLS = 8192  # into NumPy, which by then have cost about as much as compiling will
+_CALL_ELEMENTS = 1 << 12  # NumPy works through so many in the time that a call takes
 _MOST_ELEMENTS = 1 << 16  # compiled code would fill in a large broadcast, which NumPy leaves as a view
 
 
@@ -31,28 +34,43 @@ def compiled_when_hot(device: Device, graph: Graph) -> Callable[..., Any]:
 
 
 def _numpy_calls(nodes: Sequence[Node]) -> int:
-    """Roughly. One ufunc is as quick as a compiled call, and views count for nothing, since they must stay views."""
-    return sum(
-        1 if isinstance(node.op, Elementwise) and isinstance(node.op.kernel_for(node.inputs[-1].dtype), np.ufunc) else 2
-        for node in nodes
-        if not node.op.is_view and node.op is not stop_gradient
-    )
+    """Roughly, in calls of a ufunc on a few elements, one of which is as quick as a compiled call."""
+    spread = {node.outputs[0] for node in nodes if node.op is broadcast and node.inputs[0].spec.size != 1}
+    count = 0
+    for node in nodes:
+        if not node.op.is_view and node.op is not stop_gradient:  # views must stay views
+            is_ufunc = isinstance(node.op, Elementwise) and isinstance(node.op.bound(node.inputs[-1].spec), np.ufunc)
+            size = max([dims.estimate(value.spec.size) for value in node.outputs], default=0)
+            count += (1 if is_ufunc and spread.isdisjoint(node.inputs) else 2) + size // _CALL_ELEMENTS
+    return count
 
 
 def _counting(device: Device, graph: Graph, through_numpy: Callable[..., Any]) -> Callable[..., Any]:
-    calls, native = 0, None
+    calls, native, each = 0, None, _numpy_calls(graph.nodes)
+    gapped: Any = None
+    is_long = max(value.spec.size for value in graph.outputs or graph.inputs) >= _CALL_ELEMENTS
+
+    def for_gaps(*arrays: np.ndarray) -> Any:
+        """Code for a layout repays only long work. It must also lay the results out as NumPy does."""
+        return (gapped.run if all(map(_is_row_major, arrays)) else through_numpy)(*arrays)
 
     def run(*arrays: np.ndarray) -> Any:
-        nonlocal calls, native
+        nonlocal calls, native, gapped
         if native is None:
-            if (calls := calls + 1) < HOT_CALLS:
+            if (calls := calls + each) < HOT_CALLS:
                 return through_numpy(*arrays)
             from plait.devices.cpu.native import Native  # loads LLVM
 
-            native = Native(device, graph, {}, takes_payloads=True, for_gaps=through_numpy)
+            gapped = Native(device, graph, {}, takes_payloads=True)
+            native = Native(device, graph, {}, takes_payloads=True, for_gaps=for_gaps if is_long else through_numpy)
         return native.run(*arrays)
 
     return run
+
+
+def _is_row_major(array: np.ndarray) -> bool:
+    strides = array.strides
+    return len(strides) < 2 or (strides[-1] > 0 and sorted(strides, reverse=True) == list(strides))
 
 
 def _with_pieces(device: Device, graph: Graph) -> Graph:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from plait.base import dtypes
 from plait.base.codegen import Source, tuple_of
 from plait.base.errors import Error, ResourceExhausted
 from plait.compiler.simplify import simplify
@@ -39,7 +40,7 @@ def as_array(result: Any) -> np.ndarray:
 def straight_line(graph: Graph) -> Callable[..., Any]:
     """A function from arrays to the graph's one output, or to a tuple of its outputs."""
     graph = simplify(graph)
-    source = Source(quiet=quiet, as_array=as_array, Error=Error)
+    source = Source(quiet=quiet, as_array=as_array, asarray=np.asarray)
     names = {value: f"x{n}" for n, value in enumerate(graph.inputs)}
     parameters = list(names.values())
     unspread: dict[Value, tuple[str, Any]] = {}  # for a broadcast, the smaller array and its shape
@@ -68,28 +69,34 @@ def straight_line(graph: Graph) -> Callable[..., Any]:
         if node.outputs and node.outputs[0] in constants:
             names.update({value: source.name(constants[value]) for value in node.outputs})
             continue
-        kernel = op.kernel_for(node.inputs[-1].dtype) if isinstance(op, Elementwise) else op.kernel
+        kernel = op.bound(*[value.spec for value in node.inputs], **node.attrs)
         if op.has_effect and node.line:
-            kernel = partial(_blaming, node)
-        arguments = [*operands(node), *[f"{key}={source.name(attr)}" for key, attr in node.attrs.items()]]
+            kernel = partial(_blaming, node, kernel)
+        function, arguments = source.name(kernel), operands(node)
         call = (
-            f"{source.name(kernel)}({', '.join(arguments)})"
+            f"{function}({', '.join(arguments)})"
             if op.is_view or len(computing) > 1
-            else f"quiet().run({', '.join([source.name(kernel), *arguments])})"
+            else f"quiet().run({', '.join([function, *arguments])})"
         )
         statement = f"{tuple_of(results) if op.many_results else results[0]} = {call}"
-        if op is views.slice_:
-            statement = f"{results[0]} = {arguments[0]}[{source.name(views.region_key(**node.attrs))}]"
         if op is views.broadcast:
             pending[node.outputs[0]], unspread[node.outputs[0]] = statement, (arguments[0], node.inputs[0].shape)
         else:
-            source.add(
-                statement, *[f"{names[value]} = as_array({names[value]})" for value in node.outputs if not value.shape]
-            )
+            source.add(statement)
+            for value in node.outputs if not op.is_view else ():
+                if not value.shape:
+                    convert = "as_array" if value.dtype is dtypes.string else "asarray"
+                    source.add(f"{names[value]} = {convert}({names[value]})")
     outputs = list(map(name, graph.outputs))
     source.add(f"return {outputs[0] if len(outputs) == 1 else tuple_of(outputs)}")
     run = source.build(parameters)
-    return run if len(computing) <= 1 else lambda *arrays: quiet().run(run, *arrays)
+    return run if len(computing) <= 1 else _quietly(run, parameters)
+
+
+def _quietly(run: Callable[..., Any], parameters: list[str]) -> Callable[..., Any]:
+    source = Source(quiet=quiet, run=run)
+    source.add(f"return quiet().run({', '.join(['run', *parameters])})")
+    return source.build(parameters)
 
 
 def _constants(graph: Graph) -> dict[Value, np.ndarray]:
@@ -107,8 +114,8 @@ def _constants(graph: Graph) -> dict[Value, np.ndarray]:
     return known
 
 
-def _blaming(node: Node, *arrays: np.ndarray, **attrs: Any) -> Any:
+def _blaming(node: Node, kernel: Callable[..., Any], *arrays: np.ndarray) -> Any:
     try:
-        return node.op.kernel(*arrays, **attrs)
+        return kernel(*arrays)
     except Error as error:
         raise node.blame(error) from None

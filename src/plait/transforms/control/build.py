@@ -3,9 +3,11 @@
 The functions may use other values through their closures, but no variables.
 """
 
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeAlias
 
+from plait.array.indexing import picked, selected
 from plait.base import dtypes
 from plait.base.dims import Dim
 from plait.base.errors import FailedPrecondition
@@ -93,21 +95,30 @@ def repeat(
         attrs = {"carries": count, "sequences": len(sequences), "length": length, "reverse": reverse}
         return PRIMITIVES["scan"](*carries, *sequences, *captured, body=body, **attrs)
     order, rows = -1 if reverse else 1, []
-    for _, *items in zip(range(length), *[_items(x, order) for x in sequences], strict=True):
-        results = step(*carries, *items)
-        carries = results[:count]
-        rows.append([views.reshaped(value, (1, *value.shape)) for value in results[count:]])
+    for items in (
+        zip(*[_items(x, order) for x in sequences], strict=True) if sequences else itertools.repeat((), int(length))
+    ):
+        carries = step(*carries, *items)
+        if len(carries) > count:
+            rows.append([selected(value, None) for value in carries[count:]])
+            carries = carries[:count]
     return (*carries, *[_joined(column) for column in zip(*rows[::order], strict=True)])
 
 
 def _items(sequence: Value, order: int) -> Iterator[Value]:
-    """By halves, since the gradient of each slice is as large as what it was cut from."""
+    if picked(sequence, 0) is None:
+        return _by_halves(sequence, order)
+    return (selected(sequence, position) for position in range(sequence.shape[0])[::order])
+
+
+def _by_halves(sequence: Value, order: int) -> Iterator[Value]:
+    """The gradient of each slice is as large as what it was cut from."""
     length = sequence.shape[0]
     if length == 1:
         yield views.reshaped(sequence, sequence.shape[1:])
         return
     for start, count in [(0, length // 2), (length // 2, length - length // 2)][::order]:
-        yield from _items(views.sliced(sequence, 0, start, count), order)
+        yield from _by_halves(views.sliced(sequence, 0, start, count), order)
 
 
 def _joined(rows: Sequence[Value]) -> Value:

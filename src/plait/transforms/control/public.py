@@ -43,19 +43,30 @@ class Form:
         self.name, self.what = name, what
         self.structure: Any = None
         self.specs: list[Spec] = []
+        self._only: Spec | None = None
+        """Set if the tree is one tensor."""
+        self._is_none = False
 
     def values(self, given: Any) -> list[Value]:
+        if self._only is not None and type(given) is Tensor and (value := given._value).spec is self._only:
+            return [value]
+        if given is None and self._is_none:
+            return []
         try:
             if self.structure is None:
                 leaves, self.structure = tree.flatten(given)
                 values = [as_tensor(leaf)._value for leaf in leaves]
                 self.specs = [value.spec for value in values]
+                self._only = self.specs[0] if self.structure.is_leaf() else None
+                self._is_none = given is None
                 return values
             return list(map(self._like, tree.matching_leaves(self.structure, given), self.specs))
         except InvalidArgument as error:
             raise InvalidArgument(f"in {self.what}, {error.reason or error}").at(self.name) from None
 
     def _like(self, leaf: Any, spec: Spec) -> Value:
+        if type(leaf) is Tensor and leaf._value.spec is spec:
+            return leaf._value
         if leaf is None or isinstance(leaf, tuple | list | dict):
             raise InvalidArgument(f"the trees differ in structure: one has {spec} and one {type(leaf).__name__}")
         if isinstance(leaf, SCALARS) and result_type(spec.dtype, leaf) is spec.dtype:
@@ -66,7 +77,7 @@ class Form:
         return value
 
     def tree(self, values: Sequence[Value]) -> Any:
-        return self.structure.unflatten(map(Tensor, values))
+        return self.structure.unflatten(map(Tensor, values)) if self._only is None else Tensor(values[0])
 
 
 def _flag(predicate: Any, name: str) -> Value:
@@ -164,9 +175,11 @@ def scan(
     except Error as error:
         raise error.at("scan") from None
 
+    count = len(initial)
+
     def step(*values: Value) -> list[Value]:
-        result = fn(state.tree(values[: len(initial)]), items.tree(values[len(initial) :]))
-        if not isinstance(result, tuple | list) or len(result) != 2:
+        result = fn(state.tree(values[:count]), None if xs is None else items.tree(values[count:]))
+        if not isinstance(result, (tuple, list)) or len(result) != 2:
             raise InvalidArgument("the function must return a pair: the carry, and what to stack or None").at("scan")
         return state.values(result[0]) + outputs.values(result[1])
 
@@ -176,4 +189,4 @@ def scan(
             results: Sequence[Value] = loop(step, initial)
         else:
             results = _staged_loop(step, initial, list(map(build.item_spec, sequences)), loop, fixed=0)
-    return state.tree(results[: len(initial)]), outputs.tree(results[len(initial) :])
+    return state.tree(results[:count]), outputs.tree(results[count:])
