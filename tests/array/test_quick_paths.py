@@ -48,3 +48,19 @@ def test_unique_integers_that_lie_close_together(dtype, low):
 def test_the_few_greatest_are_those_of_a_sort(rows):
     x = pt.asarray(np.random.default_rng(0).choice(SPECIAL, (rows, 6)))
     assert pt.top_k(x, 5).indices.tolist() == pt.argsort(x, descending=True)[:, :5].tolist()
+
+
+@pytest.mark.parametrize("shape", [(6000,), (3, 2000), (1500, 4)])
+@pytest.mark.parametrize("dtype", ["float64", "int64", "uint64"])
+def test_long_orders_of_wide_values(dtype, shape):
+    rng = np.random.default_rng(0)
+    bits = rng.integers(1 << 64, size=shape, dtype=np.uint64)
+    close = (
+        rng.choice(bits.ravel()[:40], shape) ^ bits >> 59
+    )  # runs that differ in their last bits alone, or not at all
+    cases = [each.view(dtype) for each in (bits, close, bits >> 56, bits * 0)]
+    for x in [*cases, rng.choice(SPECIAL, shape).astype(np.float64)]:
+        ranks = np.unique(x, return_inverse=True)[1].reshape(shape)
+        np.testing.assert_array_equal(pt.argsort(x), ranks.argsort(kind="stable"))
+        np.testing.assert_array_equal(pt.argsort(x, descending=True), (-ranks).argsort(kind="stable"))
+        np.testing.assert_array_equal(pt.argsort(x, axis=0), ranks.argsort(0, kind="stable"))

@@ -6,6 +6,7 @@ from numpy.testing import assert_allclose
 
 import plait as pt
 from plait.base.errors import InvalidArgument
+from plait.devices.cpu import buffers
 
 A = pt.asarray
 
@@ -131,3 +132,59 @@ def test_numpy_cannot_drop_a_derivative_unasked(derive):
         derive(lambda x: x + np.sin(x), x)
     assert float(derive(lambda x: kept.append(x) or pt.asarray([x, x * 2]).sum() + x.numpy(), x)) == 3
     assert np.asarray(kept[0]) == 1
+
+
+KEYS = [2, (1, 2), np.s_[1:3], np.s_[::-2, None, 1:], np.s_[..., 0], np.s_[0:0]]
+KEYS += [A([3, 0, 3]), (A([1, 1], dtype=pt.int32), A([2, 2])), A([True, False, True, True]), A(1)]
+
+
+def picks(x):
+    """It also uses the whole of `x`, before and after, and gives one cotangent to two values."""
+    y = x * 2
+    both = pt.sum((x + y) ** 2)
+    return both + sum(n * pt.sum(x[key] ** 3 + y[key]) for n, key in enumerate(KEYS, 1)) + pt.sum((y + x) * x)
+
+
+@pytest.mark.parametrize("dtype", [pt.float64, pt.float16])
+def test_many_selections_from_one_tensor(dtype):
+    x, uses = np.arange(12.0).reshape(4, 3) / 16, np.zeros((4, 3))
+    for n, key in enumerate(KEYS, 1):
+        np.add.at(uses, pt.tree.map(lambda part: part.numpy() if isinstance(part, pt.Tensor) else part, key), n)
+    slope, curvature = 24 * x + uses * (3 * x**2 + 2), 24 + uses * 6 * x
+    x, tolerance = A(x, dtype=dtype), 4 * float(pt.finfo(dtype).eps)
+    pullback, one = pt.vjp(picks, x)[1], A(1, dtype=dtype)
+    for found in (pt.grad(picks)(x), *pullback(one), *pullback(one), pt.vmap(pullback)(one[None])[0][0]):
+        assert_allclose(found, slope, tolerance)
+    assert_allclose(pt.grad(lambda x: pt.sum(pt.grad(picks)(x)))(x), curvature, tolerance)
+    assert_allclose(pt.jvp(pt.grad(picks), [x], [pt.ones_like(x)])[1], curvature, tolerance)
+
+
+def test_a_selection_leaves_the_given_cotangent_as_it_is():
+    ones = pt.ones((2, 2)) + 0
+    (found,) = pt.vjp(lambda x: (x[0], x), ones)[1]((ones[0], ones))
+    assert (found.tolist(), ones.tolist()) == ([[2, 2], [1, 1]], [[1, 1], [1, 1]])
+
+
+def test_an_index_that_changes_after_its_use():
+    def loss(x):
+        index = A([0, 0])
+        chosen = x[index]
+        index[0] = 2
+        return pt.sum(chosen)
+
+    assert pt.grad(loss)(A([1.0, 2.0, 3.0])).tolist() == [2, 0, 0]
+
+
+def test_a_loop_over_rows_makes_its_gradient_once(monkeypatch):
+    sizes, allocate = [], buffers.allocate
+    x = A(np.ones((300, 4), np.float32))
+    monkeypatch.setattr(buffers, "allocate", lambda *args: sizes.append(args[2]) or allocate(*args))
+    assert_allclose(pt.grad(lambda x: sum(pt.sum(row * row) for row in x))(x), 2 * x)
+    assert sizes.count(x.nbytes) == 1
+
+
+def test_ties_share_the_gradient_of_a_sort(run):
+    x, weights = A([[2, 0.0, 2, -0.0, 5, 2], [1, np.nan, 3, np.nan, 2, 0]]), A([1.0, 2, 4, 8, 12, 32])
+    shares = [[8, 1.5, 8, 1.5, 32, 8], [2, 22, 8, 22, 4, 1]]
+    assert run(lambda x: pt.vjp(pt.sort, x)[1](pt.stack([weights] * 2))[0])(x).tolist() == shares
+    assert run(lambda x: pt.jvp(pt.sort, [x], [weights])[1])(x[1]).tolist() == [32, 1, 12, 4, 5, 5]

@@ -5,16 +5,20 @@ from typing import Any
 
 import numpy as np
 
-from plait.base import dtypes
+from plait.base import dims, dtypes
 from plait.base.dims import Dim
 from plait.base.errors import InvalidArgument
 from plait.core.op import Op
 from plait.core.spec import Spec
 from plait.core.value import Value, full
+from plait.primitives import views
+from plait.primitives.assembly import concat
 from plait.primitives.batches import by_rows
+from plait.primitives.casts import as_dtype
 from plait.primitives.creation import positions
 from plait.primitives.families import Tangents, library, require_kind
 from plait.primitives.indexing import gather, scatter
+from plait.primitives.reductions import cumulative_sum
 
 _SHORT = 1024  # for fewer elements, NumPy's stable sort beats the ways round it
 
@@ -44,18 +48,48 @@ def _packed_keys(x: np.ndarray, descending: bool) -> np.ndarray:
     return packed
 
 
-def _stable_order(x: np.ndarray) -> np.ndarray:
-    if x.size >= _SHORT:
-        order = x.argsort(-1)
-        ordered = np.take_along_axis(x, order, -1)
-        if (ordered[..., :-1] < ordered[..., 1:]).all():
-            return order
-    return x.argsort(-1, kind="stable")
+def _unsigned_keys(x: np.ndarray, descending: bool) -> np.ndarray:
+    """Values of 64 bits as unsigned integers in the same order."""
+    if x.dtype.kind == "f":
+        bits = (x + 0.0).view(np.int64)
+        bits ^= bits >> 63 & (1 << 63) - 1
+        bits[x != x] = (1 << 63) - 1
+        x = bits
+    keys = x.view(np.uint64) ^ np.uint64(1 << 63) if x.dtype.kind == "i" else x
+    return np.ascontiguousarray(~keys if descending else keys)
+
+
+def _order_by_leading_bits(keys: np.ndarray) -> np.ndarray:
+    """Sort as many bits of each key as fit above its index. Then put right the runs that those cannot tell apart."""
+    length, least = keys.shape[-1], keys.min()
+    index_bits, spare = length.bit_length(), 64 - int(keys.max() - least).bit_length()
+    mask = np.uint64((1 << index_bits) - 1)
+    packed = keys - least
+    packed <<= np.uint64(min(spare, index_bits))
+    packed &= ~mask
+    packed |= np.arange(length, dtype=np.uint64)
+    packed.sort(-1)
+    is_tied = None if spare >= index_bits else (packed[..., 1:] ^ packed[..., :-1]) <= mask
+    packed &= mask
+    order = packed.view(np.int64)
+    if is_tied is not None and is_tied.any():
+        in_run = np.zeros(keys.shape, bool)
+        in_run[..., 1:] = is_tied
+        in_run[..., :-1] |= is_tied
+        flat, places = order.reshape(-1), np.flatnonzero(in_run)
+        starts, tied = places - places % length, flat[places]
+        whole = keys.reshape(-1)[starts + tied]
+        if ((whole[1:] < whole[:-1]) & (starts[1:] == starts[:-1])).any():
+            flat[places] = tied[np.lexsort((whole, starts))]
+    return order
 
 
 def _order(x: np.ndarray, descending: bool) -> np.ndarray:
-    if x.size < _SHORT or x.itemsize > 4 or x.shape[-1] >= 1 << 32:
-        return x.shape[-1] - 1 - _stable_order(x[..., ::-1])[..., ::-1] if descending else _stable_order(x)
+    length = x.shape[-1]
+    if x.size < _SHORT or length >= 1 << 32:
+        return length - 1 - x[..., ::-1].argsort(-1, "stable")[..., ::-1] if descending else x.argsort(-1, "stable")
+    if x.itemsize == 8:
+        return _order_by_leading_bits(_unsigned_keys(x, descending))
     packed = _packed_keys(x, descending)
     packed.sort(-1)
     packed &= 0xFFFFFFFF
@@ -97,17 +131,34 @@ def _sources(x: Value) -> list[Value]:
     return [*[positions(x.shape, axis, x) for axis in range(x.ndim - 1)], order]
 
 
+def _shared_among_ties(terms: Value, ordered: Value) -> Value:
+    """Each term replaced by the mean of those at which `ordered` has the same value."""
+    axis, length = ordered.ndim - 1, ordered.shape[-1]
+    places, wide = positions(ordered.shape, axis, ordered), ordered.dtype.widened
+    rows = [positions(ordered.shape, each, ordered) for each in range(axis)]
+    before = concat(
+        *[views.sliced(ordered, axis, 0, n) for n in (dims.least(length, 1), dims.greatest(length - 1, 0))], axis=axis
+    )
+    is_tied = ordered.eq(before) | (ordered.ne(ordered) & before.ne(before)) | places.eq(0)
+    runs = [*rows, cumulative_sum(as_dtype(~is_tied, dtypes.int64), axis=axis)]
+    zeros = full(ordered.spec.with_dtype(wide), 0)
+    totals, counts = (
+        gather(scatter(zeros, each, *runs, axis=0, mode="add"), *runs, axis=0)
+        for each in (as_dtype(terms, wide), zeros.like(1))
+    )
+    return as_dtype(totals / counts, terms.dtype)
+
+
+def _sort_jvp(tangents: Sequence[Value], inputs: Sequence[Value], output: Value) -> Value:
+    return _shared_among_ties(gather(tangents[0], *_sources(inputs[0]), axis=0), output)
+
+
 def _sort_vjp(cotangent: Value, inputs: Sequence[Value], output: Value, wanted: Sequence[bool]) -> Tangents:
-    return [scatter(full(cotangent.spec, 0), cotangent, *_sources(inputs[0]), axis=0, mode="set")]
+    shared = _shared_among_ties(cotangent, output)
+    return [scatter(full(cotangent.spec, 0), shared, *_sources(inputs[0]), axis=0, mode="set")]
 
 
-sort = library(
-    "sort",
-    _infer_sort,
-    by_rows(_sort, cost=20),
-    jvp=lambda tangents, inputs, output: gather(tangents[0], *_sources(inputs[0]), axis=0),
-    vjp=_sort_vjp,
-)
+sort = library("sort", _infer_sort, by_rows(_sort, cost=20), jvp=_sort_jvp, vjp=_sort_vjp)
 
 
 def _looking_up(name: str, kinds: frozenset[dtypes.Kind], result: dtypes.DType, find: Callable[..., Any]) -> Op:
