@@ -211,3 +211,17 @@ def test_results_larger_than_the_cache(monkeypatch):
     x = draw((1003, 331), "float32")
     assert "stream" in "".join(map(str, pt.function(lambda x: program(pt, x)).lower(pt.asarray(x)).kernels))
     agree(program, x)
+
+
+def test_parts_stacked_along_the_last_axis():
+    def program(xp, a, b):
+        pairs = xp.stack([a + b, a * b], axis=-1)
+        return [xp.reshape(pairs, (-1,)), xp.stack([a, b, a - 1], axis=-1) * 2, pairs[..., 1] - pairs[:, ::-1, 0]]
+
+    agree(program, draw((7, 101), "float32"), draw((7, 101), "float32")[::-1].copy())
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_exp_of_huge_numbers(dtype):
+    x = np.geomspace(800, np.finfo(dtype).max / 2, 100_000).astype(dtype)
+    agree(lambda xp, x: [xp.exp(x), xp.exp(-x), xp.exp(x[7]), xp.exp(xp.astype(-x[:3], xp.float32))], x)

@@ -10,6 +10,7 @@
 | `and or xor shl shr` | the shift must be less than the width; `shr` keeps the sign of a signed dtype |
 | `lt le eq ne` | false for NaN, except `ne` |
 | `select`, `rarely` | `args[1] if args[0] else args[2]`; `rarely` computes `args[1]` only when some lane needs it |
+| `scaled` | `args[0] * 2 ** args[1]` for a whole float `args[1]`, or else `args[2]`, which must give the same |
 | `guarded` | `args[0]` if no index in `args[2:]` is negative, else `args[1]`; only then are its loads made. CPU only |
 | `convert`, `bitcast` | a float must fit the integer dtype that it converts to |
 
@@ -152,6 +153,10 @@ def select(condition: Expr, yes: Operand, no: Operand, op: str = "select") -> Ex
 
 def rarely(condition: Expr, slow: Expr, usual: Expr) -> Expr:
     return select(condition, slow, usual, "rarely")
+
+
+def scaled(x: Expr, power: Expr, otherwise: Expr) -> Expr:
+    return x.apply("scaled", power, otherwise)
 
 
 def guarded(margins: Iterable[Dim], inside: Expr, outside: Expr) -> Expr:

@@ -8,13 +8,13 @@ from typing import TypeAlias
 from plait.base import dims, expr
 from plait.base.dims import Dim, Shape, Var, estimate
 from plait.base.expr import Expr
-from plait.base.loops import Loops, Write
+from plait.base.loops import Loops, Write, loop_over
 from plait.compiler.program import cost_of, extent
 from plait.compiler.sharing import is_cheap
 
 Element: TypeAlias = Callable[[Shape], Expr]
 
-FEW_TERMS = 9
+_FEW_TERMS = 9
 _MOST_WORK = 160  # in one element, since compile time follows it
 _FEW_RESULTS = 16  # too few to fill vectors, which then do better along the terms
 _FEW_BLOCKS = 5
@@ -27,11 +27,16 @@ _COMBINE: dict[str, Callable[[Expr, Expr], Expr]] = {
 }
 
 
-def short_reduction(loops: Loops) -> Element | None:
+def inlined(loops: Loops, shape: Shape, is_stored: bool) -> Element | None:
+    """The elements as a function of their index, if that is the better form. `is_stored` if a buffer is made anyway."""
+    return _short_reduction(loops) or _interleaved(loops, shape) or (None if is_stored else _bordered(loops, shape))
+
+
+def _short_reduction(loops: Loops) -> Element | None:
     """A reduction of few terms, with those written out."""
     write, *others = loops.writes
     terms = extent(write.over)
-    if others or not write.combine or not isinstance(terms, int) or not 2 <= terms <= FEW_TERMS:
+    if others or not write.combine or not isinstance(terms, int) or not 2 <= terms <= _FEW_TERMS:
         return None
     is_running = any(var.dim in write.index for var in write.over)
     work = terms * sum(map(cost_of, expr.walk([write.value])))
@@ -49,7 +54,7 @@ def short_reduction(loops: Loops) -> Element | None:
     return element
 
 
-def bordered(loops: Loops, shape: Shape) -> Element | None:
+def _bordered(loops: Loops, shape: Shape) -> Element | None:
     """Blocks that are cheap to read and make up the whole, of which one is the most, as in padding and rolling."""
     writes = sorted((w for w in loops.writes if extent(w.axes) != 0), key=lambda w: estimate(extent(w.axes)))
     sizes = [extent(write.axes) for write in writes]
@@ -65,6 +70,28 @@ def bordered(loops: Loops, shape: Shape) -> Element | None:
         for write in writes:
             places, margins = _locate(write, index, shape)
             result = expr.guarded(margins, expr.substitute(write.value, places), result)
+        return result
+
+    return element
+
+
+def _interleaved(loops: Loops, shape: Shape) -> Element | None:
+    """A few light parts, each one place wide in the last axis. To compute all and choose beats writing with gaps."""
+    writes = loops.writes
+    if loops.finish or not 2 <= len(writes) <= _FEW_BLOCKS or len(shape) < 2 or shape[-1] != len(writes):
+        return None
+    outer = loop_over(shape)[1][:-1]
+    if any(write.index != (*outer, n) or write.over or write.update for n, write in enumerate(writes)):
+        return None
+    if len(writes) * sum(map(cost_of, expr.walk(write.value for write in writes))) > _MOST_WORK // 2:
+        return None
+
+    def element(index: Shape) -> Expr:
+        *parts, result = (expr.substitute(w.value, _locate(w, index, shape)[0]) for w in writes)
+        if isinstance(index[-1], int):
+            return [*parts, result][index[-1]]
+        for n, part in enumerate(parts):
+            result = expr.select(expr.index(index[-1]).eq(n), part, result)
         return result
 
     return element

@@ -163,10 +163,8 @@ class Block:
             return [Lazy(out.shape, out.dtype, lambda index: element(index, *sources, **attrs), depth)]
         if op.loops:
             (out,), loops = node.outputs, op.loops(*sources, **attrs)
-            if self.inlines and op is not dot:
-                border = None if out in stored else inlining.bordered(loops, out.shape)
-                if inlined := border or inlining.short_reduction(loops):
-                    return [Lazy(out.shape, out.dtype, inlined, depth + _INLINED_DEPTH)]
+            if self.inlines and op is not dot and (inlined := inlining.inlined(loops, out.shape, out in stored)):
+                return [Lazy(out.shape, out.dtype, inlined, depth + _INLINED_DEPTH)]
             raw, finish = self._fill(out.shape, loops, order, is_spent), loops.finish
             return [Lazy(out.shape, out.dtype, lambda index: finish(raw(index))) if finish else raw]
         if op.checks:

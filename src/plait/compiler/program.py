@@ -112,6 +112,11 @@ class Stage(Step):
         """Roughly the additions that one point is worth."""
         return sum(map(cost_of, self.exprs))
 
+    @cached_property
+    def is_guarded(self) -> bool:
+        """Whether some of its loads are safe only at some points."""
+        return any(each.op == "guarded" for each in self.exprs)
+
     @property
     def is_running(self) -> bool:
         return not dims.unknowns(self.offset).isdisjoint(self.over)

@@ -24,7 +24,7 @@ def blocked(nest: Loops, target: Target) -> Loops:
 def _short_rows(nest: Loops) -> Loops | None:
     """Rows that would leave many lanes idle lie end to end in the vectors."""
     stage = nest.stage
-    if len(stage.axes) < 2 or stage.over or borders.margins(stage.value):
+    if len(stage.axes) < 2 or stage.over or stage.is_guarded:
         return None
     *_, outer, inner = stage.axes
     length, steps = inner.extent, [dims.stride(stage.offset, var) for var in (outer, inner)]
@@ -50,7 +50,7 @@ def _side_by_side(nest: Loops, vector: Var, target: Target) -> Loops | None:
     if not outer or estimate(outer[-1].extent) < _BLOCK or stage.cost > _LIGHT * (1 if stage.over else 2):
         return None
     var = outer[-1]
-    if borders.margins(stage.value) and borders.axis(stage) is not var:
+    if stage.is_guarded and borders.axis(stage) is not var:
         return None
     shares_loads = _loads(nest, var, _BLOCK) <= 0.7 * _BLOCK * _loads(nest, var, 1) > 0
     if vector in stage.over:

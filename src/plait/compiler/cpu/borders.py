@@ -6,7 +6,7 @@ from plait.base.expr import Expr
 from plait.compiler.program import Stage
 
 
-def margins(value: Expr) -> list[Dim]:
+def _margins(value: Expr) -> list[Dim]:
     """While none of these is negative, `value` is `unguarded(value)`."""
     found: dict[Expr, dict[Dim, None]] = {}
     for part in expr.walk([value]):
@@ -24,7 +24,7 @@ def unguarded(value: Expr) -> Expr:
 
 def axis(stage: Stage) -> Var | None:
     """The innermost axis along which the stage meets a border, if the margins are plain enough to tell where."""
-    edges = margins(stage.value)
+    edges = _margins(stage.value) if stage.is_guarded else []
     if not all(isinstance(dims.stride(edge, var), int) for edge in edges for var in stage.axes + stage.over):
         return None
     return next((var for var in stage.axes[::-1] if any(var in dims.unknowns(edge) for edge in edges)), None)
@@ -34,7 +34,7 @@ def least_margins(stage: Stage, var: Var, steps: int) -> list[Dim]:
     """The least that the margins become in that many steps of `var` and in the loops of the reduction."""
     last: dict[Var, Dim] = {var: var.dim + steps - 1} | {each: each.extent - 1 for each in stage.over}
     least = []
-    for edge in margins(stage.value):
+    for edge in _margins(stage.value):
         falling = {each: end for each, end in last.items() if dims.surely_at_most(dims.stride(edge, each) or 0, -1)}
         least.append(dims.substitute(edge, dict.fromkeys(stage.over, 0) | falling))
     return least

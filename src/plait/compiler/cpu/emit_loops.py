@@ -41,7 +41,7 @@ class _LoopWriter:
         self.is_float_sum = self.stage.combine == "add" and self.dtype.kind == "float"
         self.may_hoist = dims.surely_at_most(1, extent(self.stage.over)) or not maybe_empty(self.stage)
         self.border = borders.axis(self.stage)
-        e.neighbours = set() if borders.margins(self.stage.value) else set(self.stage.loads)
+        e.neighbours = set() if self.stage.is_guarded else set(self.stage.loads)
 
     def write(self, ranges: Ranges) -> None:
         stage = self.stage

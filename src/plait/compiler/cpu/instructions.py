@@ -18,18 +18,21 @@ def expand(value: Expr, target: Target) -> Expr:
             return part.args[0].convert(part.dtype)
         return part.attr(*part.args)
 
-    return expr.rewrite(expr.rewrite(value, change), lambda part: _divide_as_floats(part, target))
+    def choose(part: Expr) -> Expr:
+        if part.op == "scaled":
+            return part.args[0].apply("scalef", part.args[1]) if target.has_avx512 else part.args[2]
+        return _divide_as_floats(part, target) if part.op == "quot" and part.args[1].op != "const" else part
+
+    return expr.rewrite(expr.rewrite(value, change), choose)
 
 
 def _divide_as_floats(part: Expr, target: Target) -> Expr:
     """No vector instruction divides integers, but a float quotient truncates to the same while the operands fit."""
-    if part.op != "quot" or part.args[1].op == "const":
-        return part
     wide = dtypes.float32 if part.dtype.bits <= 16 else dtypes.float64
     a, b = (arg.convert(wide) for arg in part.args)
     if part.dtype.bits < 64:
         return (a / b).convert(part.dtype)
-    if not target.has_mask_registers:  # nor has it conversions of 64-bit vectors
+    if not target.has_avx512:  # and so converts 64-bit integers one by one
         return part
     is_large = abs(a) >= 2.0**53
     return expr.rarely(is_large, part, (expr.select(is_large, 0, a) / b).convert(part.dtype))

@@ -13,10 +13,11 @@ from plait.compiler.cpu.nests import PARALLEL_CYCLES, Loops, Transpose
 from plait.compiler.cpu.plan import Plan, is_outer, leading
 from plait.compiler.cpu.scatters import add_buckets
 from plait.compiler.cpu.vectors import LONGEST_READ_STEP, LONGEST_WRITE_STEP
-from plait.compiler.program import Stage, extent, span
+from plait.compiler.program import Stage, cost_of, extent, span
 
 REPACK_CYCLES = 4  # for each vector that a transposition moves
 _REPACK_PENALTY = 32  # a transposed copy costs more than its cycles, since it usually ends a kernel
+_COSTLY = 12
 _OFTEN = 32  # reads of each element, which repay a copy in the best layout
 _ACROSS_LANES_CYCLES = 10  # to combine the lanes of a vector
 
@@ -49,9 +50,7 @@ def add_loops(plan: Plan, stage: Stage) -> None:
     if vector is not None:
         stage = _repacked(plan, stage, vector)
     cycles = int(points * costs[vector])
-    unroll = 4 if stage.cost <= 16 else 2 if stage.cost <= 100 else 1
-    if stage.is_running and vector in stage.over:
-        unroll = 1
+    unroll = _unroll(stage, vector, cycles)
     if cycles > PARALLEL_CYCLES and (outer := _axis_to_cross(stage)):
         stage = dataclasses.replace(stage, over=(outer, *[var for var in stage.over if var is not outer]))
         is_sum = stage.combine == "add" and stage.value.dtype.kind == "float"
@@ -63,9 +62,22 @@ def add_loops(plan: Plan, stage: Stage) -> None:
 
 
 def _lanes(plan: Plan, stage: Stage, vector: Var | None) -> int:
-    """As many as the widest of the values that vary along the vector allows."""
-    varying = [each.dtype for each in stage.exprs if each.op != "index" and vector in each.unknowns]
-    return min(map(plan.target.lanes, [stage.value.dtype, *varying]))
+    """As many as the widest of the values that vary along the vector allows, or of the costly ones among those."""
+    varying = [each for each in stage.exprs if each.op != "index" and vector in each.unknowns]
+    costly = [each for each in varying if cost_of(each) >= _COSTLY]
+    return min(plan.target.lanes(each.dtype) for each in costly or [stage.value, *varying])
+
+
+def _unroll(stage: Stage, vector: Var | None, cycles: int) -> int:
+    """How many vectors go at once. A processor overlaps little of one step with the next, but they slow the compile."""
+    if vector is None or (stage.is_running and vector in stage.over):
+        return 1
+    steps = [dims.stride(load.position, vector) for load in stage.loads]
+    if not all(_is_short(step, 2) for step in steps):  # one vector is then already much work
+        return 1
+    is_plain = set(steps) <= {0, 1} and not stage.is_guarded
+    is_long = is_plain and cycles > PARALLEL_CYCLES
+    return 4 if stage.cost <= (200 if is_long else 16) else 2 if stage.cost <= 100 else 1
 
 
 def _repacked(plan: Plan, stage: Stage, vector: Var) -> Stage:
@@ -85,8 +97,7 @@ def _is_repacked(load: Expr, vector: Var, stage: Stage) -> bool:
     if dims.stride(load.position, vector) in (None, -1, 0, 1) or estimate(vector.extent) < 4:
         return False
     is_reused = _OFTEN * estimate(span(load)) <= estimate(stage.points)
-    is_safe = not any(part.op == "guarded" for part in stage.exprs)  # a copy would read past the guard
-    return is_safe and (is_reused or _transposable(load, vector, stage) is not None)
+    return not stage.is_guarded and (is_reused or _transposable(load, vector, stage) is not None)
 
 
 def _axis_to_cross(stage: Stage) -> Var | None:

@@ -42,7 +42,7 @@ class Target:
         return self.triple.startswith(("aarch64", "arm64")) or "+f16c" in self.features or self.cpu == "x86-64-v3"
 
     @property
-    def has_mask_registers(self) -> bool:
+    def has_avx512(self) -> bool:
         return self.vector_bytes == 64
 
     @property

@@ -23,7 +23,29 @@ class VectorEmitter(Emitter):
         """Loads that are all safe to make. Those that interleave share one block."""
 
     def _emit(self, node: Expr, lanes: int) -> str:
+        if node.op == "scalef":
+            return self._scalef(node, lanes)
         return self._guarded(node, lanes) if node.op == "guarded" else super()._emit(node, lanes)
+
+    def _scalef(self, node: Expr, lanes: int) -> str:
+        """LLVM has this instruction only for whole registers."""
+        f, scalar, whole = self.f, register_type(node.dtype), self.target.lanes(node.dtype)
+        count, kind = max(lanes, whole), vector(scalar, whole)
+        values = [self.value(arg, lanes) for arg in node.args]
+        if lanes == 1:
+            values = [f.splat(scalar, value, whole) for value in values]
+        elif lanes < whole:
+            values = [f.shuffle(vector(scalar, lanes), v, "poison", [n % lanes for n in range(whole)]) for v in values]
+        name = f"llvm.x86.avx512.mask.scalef.p{'s' if scalar == 'float' else 'd'}.512"
+        options = (kind, "zeroinitializer"), (f"i{whole}", -1), ("i32", 4)  # no mask, and the usual rounding
+        parts = [
+            f.call(kind, name, *[(kind, f.part(vector(scalar, count), v, start, whole)) for v in values], *options)
+            for start in range(0, count, whole)
+        ]
+        while len(parts) > 1:
+            pairs = zip(parts[::2], parts[1::2], strict=True)
+            parts, whole = [f.shuffle(vector(scalar, whole), a, b, range(2 * whole)) for a, b in pairs], 2 * whole
+        return f.part(vector(scalar, count), parts[0], 0, lanes)
 
     def _guarded(self, node: Expr, lanes: int) -> str:
         f, (inside, outside, *margins) = self.f, node.args
@@ -94,10 +116,7 @@ class VectorEmitter(Emitter):
                 mask = f.op(f"and {ones} {unreal}, {f.first_lanes(end, width)}")
             start = self.address(buffer, first + min(0, (lanes - 1) * step))
             self._known[buffer, first, last] = f.load(vector(scalar, width), start, mask)
-        block: str = self._known[buffer, first, last]
-        while size % 2 == 0:  # halving is done once for all the neighbours, and takes fewer shuffles
-            block = f.shuffle(vector(scalar, width), block, "poison", range(before % 2, width, 2))
-            before, size, width = before // 2, size // 2, width // 2
+        block = self._known[buffer, first, last]
         places = range(before, before + lanes * size, size)
         return f.shuffle(vector(scalar, width), block, "poison", places[::-1] if step < 0 else places)
 
@@ -107,7 +126,7 @@ class VectorEmitter(Emitter):
         if buffer.dtype is dtypes.bool_:
             value = self.convert(value, dtypes.bool_, dtypes.uint8, lanes)
         if self._is_contiguous(offset, lanes):
-            if mask and isinstance(real, int) and not self.target.has_mask_registers:
+            if mask and isinstance(real, int) and not self.target.has_avx512:
                 self._write_first(kind, value, self.address(buffer, offset), real * self.lanes.row)
             else:
                 f.store(kind, value, self.address(buffer, offset), mask)

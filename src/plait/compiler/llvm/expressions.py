@@ -14,6 +14,7 @@ from plait.base.expr import Expr, Lookup
 from plait.base.loops import Combine, neutral
 from plait.compiler.llvm.builder import Function, Int, flags_for, vector, vector_of
 
+_NEEDED = {"rarely": slice(0, 3, 2), "guarded": slice(1, 2), "scaled": slice(2, 3)}
 _INTRINSICS = {"sqrt": "sqrt", "fma": "fma", "abs": "fabs", "copysign": "copysign"}
 _INTRINSICS |= {"floor": "floor", "ceil": "ceil", "trunc": "trunc", "rint": "roundeven"}
 _INSTRUCTIONS = {  # for floats, signed integers, and the rest
@@ -140,6 +141,8 @@ class Emitter:
             return self.load(node.attr[0], node.position, lanes)
         if op == "rarely":
             return self._rarely(node, lanes)
+        if op == "scaled":
+            return self.value(node.args[2], lanes)
         args = [self.value(arg, lanes) for arg in node.args]
         source = node.args[0].dtype
         given = vector(register_type(source), lanes)
@@ -246,7 +249,7 @@ class Emitter:
 
 def _needed(node: Expr) -> tuple[Expr, ...]:
     """The arguments that are always computed."""
-    return node.args[::2] if node.op == "rarely" else node.args[1:2] if node.op == "guarded" else node.args
+    return node.args[_NEEDED.get(node.op, slice(None))]
 
 
 def _least(a: Expr, b: Expr) -> Expr:

@@ -3,7 +3,7 @@
 import math
 
 from plait.base.dtypes import DType
-from plait.base.expr import Expr, fma, rarely, select
+from plait.base.expr import Expr, fma, rarely, scaled, select
 from plait.primitives.approximations.coefficients import EXP, EXPM1
 from plait.primitives.approximations.floats import (
     LN2,
@@ -57,7 +57,10 @@ def exp(x: Expr) -> Expr:
     vanishes = x < -_zero_limit(x.dtype)
     is_ordinary = abs(x) <= _normal_limit(x.dtype)
     extreme = select(x < _zero_limit(x.dtype), _scale(y, k), x + math.inf)
-    return rarely(~(is_ordinary | vanishes), extreme, select(vanishes, 0, _scale_normal(y, k)))
+    by_cases = rarely(~(is_ordinary | vanishes), extreme, select(vanishes, 0, _scale_normal(y, k)))
+    # For a huge x, r is nonsense. Without the top bit of its exponent it is within 2 of 0, where P stays positive.
+    r = (signed_bits(r) & ~(1 << x.dtype.bits - 2)).bitcast(x.dtype)
+    return scaled(fma(polynomial(r, EXP), r, 1), k.bitcast(x.dtype) - rounder(x.dtype), by_cases)
 
 
 def exp_times(x: Pair, factor: Expr | None = None, doublings: int = 0) -> Expr:
