@@ -4,6 +4,7 @@ import time
 import numpy as np
 import pytest
 from cluster.workers import PATIENCE, in_thread
+from processes import python
 
 from plait.cluster.keys import Key
 from plait.cluster.net import messages as m
@@ -45,6 +46,12 @@ def test_tls_frames_survive_being_cut_anywhere(key, piece):
                 sender.push()
                 carry()
             np.testing.assert_array_equal(batch[0].array, array, strict=True)
+
+
+def test_a_worker_starts_without_the_libraries_that_are_slow_to_load():
+    loaded = python("import sys, plait.cluster.worker.process; print(*sys.modules)").split()
+    assert "plait.cluster.net.frames" in loaded
+    assert not {"ml_dtypes", "llvmlite", "cryptography", "fsspec"}.intersection(loaded)
 
 
 class Clock:

@@ -30,7 +30,6 @@ _INLINE_BYTES_PER_FRAME = 1 << 18
 LENGTH = struct.Struct("<I")
 HEARTBEAT = LENGTH.pack(0)
 
-_NAMES = {dtype.dtype: name for name, dtype in dtypes.BY_NAME.items()}  # NumPy takes microseconds to name a dtype
 _BATCH: Any = list[functools.reduce(operator.or_, messages.ALL)]  # type: ignore[misc]
 
 
@@ -54,7 +53,7 @@ class Encoder:
         raise ResourceExhausted(f"a message may have {MAX_HEADER_BYTES:,} bytes, and this one has {len(header):,}")
 
     def _describe(self, array: np.ndarray) -> tuple[str, tuple[int, ...], bytes | int]:
-        name = _NAMES.get(array.dtype) or dtypes.from_numpy(array.dtype).name
+        name = _name_of(array.dtype)
         flat = as_array(msgspec.msgpack.encode(array.ravel().tolist())) if name == "string" else array
         if (size := flat.nbytes) <= INLINE_BYTES and size <= self._room:
             self._room -= size
@@ -124,6 +123,12 @@ class Decoder:
         if is_string or dtype is dtypes.bool_:
             self._unfinished.append((array, shape, place))
         return array
+
+
+@functools.lru_cache(64)
+def _name_of(dtype: np.dtype[Any]) -> str:
+    """NumPy takes microseconds to name a dtype."""
+    return dtypes.from_numpy(dtype).name
 
 
 def as_array(data: bytes) -> np.ndarray:
