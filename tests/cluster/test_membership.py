@@ -123,6 +123,18 @@ def test_a_killed_worker_fails_its_ops_and_collectives_and_comes_back():
             os.kill(pid, 0)
 
 
+def test_a_move_from_a_dead_worker_raises_once(trio, tmp_path):
+    sound = trio["worker"][0]
+    with Worker(f"unix:{tmp_path}/w") as worker, pt.cluster.connect({"w": [sound, worker.address]}) as cluster:
+        kept, lost = (pt.asarray(1, device=device) for device in cluster.cpus)
+        lost.numpy()
+        worker.process.kill()
+        worker.process.wait()
+        with pytest.raises(errors.Unavailable, match="task:1"):
+            lost.to_device(kept.device).numpy()
+        assert kept.item() == 1
+
+
 def test_a_stopped_worker_is_given_up_but_a_busy_one_is_not(trio, key, tmp_path):
     address, sound = f"unix:{tmp_path}/w", trio["worker"][0]
     with Worker(address) as worker:

@@ -8,6 +8,7 @@ import socket
 import ssl
 from contextlib import suppress
 from time import monotonic
+from typing import Any
 
 _BATCH_BYTES = 1 << 18
 
@@ -48,13 +49,14 @@ class Tls:
         return self._sealed_count
 
     def recv_into(self, place: memoryview) -> int:
-        incoming, read, size = self._incoming, self._session.read, len(place)
+        read: Any = self._session.read  # given a buffer, it returns a count, which its stub does not say
+        incoming, size = self._incoming, len(place)
         if not incoming.pending and not self._session.pending() and not self._fetch():
             return 0
         filled = 0
         while True:
             try:
-                while count := read(size - filled, place[filled:]):  # type: ignore[arg-type]
+                while count := read(size - filled, place[filled:]):
                     filled += count
                     if filled == size or not incoming.pending:
                         break

@@ -58,12 +58,11 @@ class RemoteDevice(Device):
         copy, stamped = handle.copies.get(target, (None, None))
         if copy is None or stamped != stamp:
             ticket, copy = source.stream.new_handle(), target.new_handle()
-            with target.keeper.ordering:
-                source.stream.queue(m.Offer(ticket.id, *source.stream.ids_of((handle,))))
+            source.stream.queue(m.Offer(ticket.id, *source.stream.ids_of((handle,))))
+            source.stream.flush()
+            with target.keeper.ordering():
                 target.queue(m.Receive(copy.id, source.stream.peer, ticket.id, target.origin()), is_risky=True)
             target.hold_for_transfer(ticket)
-            target.keeper.wake()  # Ctrl-C may come before they are sent
-            source.stream.flush()
             target.flush()
             handle.copies[target] = copy, stamp
         return Value(value.spec.on(self), self, copy)

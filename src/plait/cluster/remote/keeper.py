@@ -3,6 +3,8 @@
 import threading
 from typing import TYPE_CHECKING
 
+from plait.base.forking import ProcessLock
+
 if TYPE_CHECKING:
     from plait.cluster.remote.stream import Stream
 
@@ -14,7 +16,7 @@ class Keeper:
         self.streams: tuple[Stream, ...] = ()
         self.is_asleep = True
         """While streams are in use it looks often, since waking it for each request would cost more."""
-        self.ordering = threading.Lock()
+        self.ordering = ProcessLock()
         """Held to queue requests in which workers wait for one another, so that all meet them in one order."""
         self._woken, self._is_stopped = threading.Event(), False
         self._thread = threading.Thread(target=self._run, name="plait-cluster", daemon=True)

@@ -1,11 +1,11 @@
 """A graph that is sent once to a remote device, and then called by its id."""
 
-import threading
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from plait.base.cache import Cache
 from plait.base.errors import ResourceExhausted
+from plait.base.forking import ProcessLock
 from plait.base.ownership import ALONE, references
 from plait.cluster.net import frames
 from plait.cluster.net.messages import Call, Define
@@ -37,7 +37,7 @@ class Program:
         self._encoded, self._handle = graph_encoding.encode(graph), Handle()
         self._handle.stream = None  # type: ignore[assignment]
         self._specs: Cache[tuple[Spec, ...], tuple[Spec, ...]] = Cache(256)
-        self._defining = threading.Lock()
+        self._defining = ProcessLock()
         names = {node.op.name for node in _nodes(graph)}
         self.can_loop, self.has_collective = not names.isdisjoint(("while_loop", "scan")), "collective" in names
         values = [*operands, *[value for node in graph.nodes for value in node.outputs]]
@@ -52,7 +52,7 @@ class Program:
 
     def id_on(self, stream: Stream) -> int:
         if self._handle.stream is not stream:
-            with self._defining:  # a second definition would free the first, under the thread that is calling it
+            with self._defining():  # a second definition would free the first, under the thread that is calling it
                 if self._handle.stream is not stream:
                     handle, code = stream.new_handle(), frames.as_array(self._encoded)
                     stream.queue(Define(handle.id, code, self.is_function, list(self.reusable.items())), is_risky=True)

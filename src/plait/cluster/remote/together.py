@@ -42,7 +42,7 @@ def _meet(programs: Sequence[Program], inputs: Sequence[Sequence[Value]]) -> lis
         calls[stream] = m.Call(program.id_on(stream), given, made, m.Origin(line, thread, next(stream.ids)))
     streams, slots = tuple(calls), {}
     try:
-        with streams[0].keeper.ordering:
+        with streams[0].keeper.ordering():
             group = groups.get(streams) or groups.put(streams, _join(streams))
             for stream, membership in zip(streams, group, strict=True):
                 calls[stream].group = membership.id
