@@ -68,6 +68,7 @@ class Arguments:
     """Variables and modules count by identity. With a signature, the first leaves are tensors that must match it."""
 
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any], interface: Interface) -> None:
+        self.given = args, kwargs
         self.interface, signature, kwargs = interface, interface.signature, interface.in_order(kwargs)
         self.leaves, self.structure, self.settings = tree.flatten_values((args, kwargs))
         self.is_flat = not kwargs and len(args) == len(self.leaves) == self.structure.num_nodes - 3

@@ -8,7 +8,7 @@ import warnings
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
-from typing import Any, overload
+from typing import Any, Literal, overload
 
 from plait.base.cache import Cache
 from plait.base.errors import Error, user_line
@@ -20,7 +20,8 @@ from plait.core.graph import Graph
 from plait.core.handler import Lowered
 from plait.core.spec import Spec
 from plait.transforms.function.arguments import OWNERS, Arguments, Interface
-from plait.transforms.function.caller import MISS, counts, falling_back, write_caller
+from plait.transforms.function.caller import MISS, counts, write_caller
+from plait.transforms.function.direct import direct_caller
 from plait.transforms.function.traced import Traced
 
 MAX_TRACES = 64
@@ -37,7 +38,7 @@ class _Entry:
     def __init__(self, traced: Traced, key: Hashable) -> None:
         self.traced, self.key, self.context = traced, key, scope.current().context
         self.caller: Callable[..., Any] | None = None
-        self.direct: Callable[..., Any] | None = None
+        self.direct: Callable[..., Any] | Literal[False] | None = None
         self.owners: list[weakref.ref[Any]] = []
 
 
@@ -92,7 +93,7 @@ class Function:
 
     __slots__ = ("__call__", "__dict__", "__weakref__", "_interface", "_traces")
     __call__: Callable[..., Any]
-    """A slot, so that a call goes straight to the generated code of the last trace whose arguments were all leaves."""
+    """A slot, so that a call goes straight to the generated code of the last trace that has such code."""
 
     def __init__(self, interface: Interface) -> None:
         functools.update_wrapper(self, interface.fn, updated=())
@@ -168,8 +169,9 @@ class Function:
         if active.frame is active.observer is active.executor is None and entry.traced.has_caller:
             entry.caller = entry.caller or write_caller(entry.traced, arguments.leaves, active)
             if (result := entry.caller(*arguments.leaves)) is not MISS:
-                if arguments.is_flat:
-                    self.__call__ = entry.direct = entry.direct or falling_back(entry.caller, self._traces.general)
+                if entry.direct is None:
+                    entry.direct = direct_caller(entry.caller, arguments, self._traces.general)
+                self.__call__ = entry.direct or self.__call__
                 return result
         handles = entry.traced.handles(arguments.leaves)
         counts.hits += handles is not None

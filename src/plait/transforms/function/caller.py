@@ -4,7 +4,6 @@ import itertools
 import operator
 import weakref
 from collections.abc import Callable, Sequence
-from types import FunctionType
 from typing import Any
 
 from plait.array.tensor import Tensor, blank_tensor
@@ -68,11 +67,6 @@ def write_caller(traced: Traced, leaves: Sequence[Any], active: Scope) -> Callab
     else:
         source.add(f"return {source.name(traced.structure.unflatten)}({tuple_of(results)})")
     return source.build(["*leaves", "**kwargs"])
-
-
-def falling_back(caller: Any, general: Callable[[tuple[Any, ...], dict[str, Any]], Any]) -> Callable[..., Any]:
-    """The same caller, but in place of giving `MISS` it passes its arguments to `general`."""
-    return FunctionType(caller.__code__.replace(), caller.__globals__ | {"miss": general})
 
 
 def _is_like(usual: Scope) -> bool:
