@@ -1,4 +1,4 @@
-"""Long causal attention goes block by block, and must equal the plain formula."""
+"""Long causal attention skips the masked half and is never held whole, and must still equal the plain formula."""
 
 import numpy as np
 import pytest
@@ -13,13 +13,13 @@ def plain(q, k, v, mask):
 
 
 @pytest.mark.parametrize(("queries", "keys", "mask_shape"), [(401, 401, ()), (390, 450, (2, 1, 450))])
-def test_blocks_give_the_values_and_gradients_of_the_whole(queries, keys, mask_shape):
+def test_values_and_gradients(queries, keys, mask_shape):
     rng = np.random.default_rng(0)
     q, k, v = (rng.normal(size=(2, length, 8)) for length in (queries, keys, keys))
     mask = rng.random(mask_shape) < 0.8 if mask_shape else np.array(True)
     weights = rng.normal(size=q.shape)
 
-    def blocked(q, k, v, mask):
+    def ours(q, k, v, mask):
         return pt.nn.attention(q, k, v, causal=True, mask=mask if mask_shape else None)
 
     def run(attend):
@@ -27,6 +27,18 @@ def test_blocks_give_the_values_and_gradients_of_the_whole(queries, keys, mask_s
         return out, *pullback(weights)
 
     expected = run(plain)
-    for results in (run(blocked), pt.function(lambda: run(blocked))()):
+    for results in (run(ours), pt.function(lambda: run(ours))()):
         for actual, wanted in zip(results, expected, strict=True):
             np.testing.assert_allclose(actual, wanted, atol=1e-12)
+
+
+@pytest.mark.parametrize("heads", [1, 3])
+def test_the_gradient_of_two_layers_holds_no_whole_scores(heads):
+    x = np.random.default_rng(0).normal(size=(heads, 700, 8))
+
+    def slope(attend):
+        return pt.grad(lambda x: pt.sum(pt.sin(attend(y := attend(x, 2 * x, -x), x, y + 1))))
+
+    compiled = pt.function(slope(lambda *qkv: pt.nn.attention(*qkv, causal=True)))
+    np.testing.assert_allclose(compiled(x), slope(lambda *qkv: plain(*qkv, np.array(True)))(x), atol=1e-10)
+    assert max(buffer.size for kernel in compiled.lower(x).kernels for buffer in kernel.writes) < 700 * 700 / 4

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
+from dataclasses import fields, replace
 from typing import Any
 
 from plait.base import dims
@@ -32,10 +33,10 @@ def code_key(nest: Nest) -> Hashable:
         (e.op, e.dtype, *[numbers[arg] for arg in e.args], (slots[e.attr[0]], e.position) if e.op == "load" else e.attr)
         for e in stage.exprs
     )
-    fields = {**vars(nest), "fetched": tuple(slots[buffer] for buffer in vars(nest).get("fetched", ()))}
-    choices = tuple(value for name, value in fields.items() if name not in ("stage", "parts", "cycles", "rows"))
+    choices = {each.name: getattr(nest, each.name) for each in fields(nest) if each.name not in ("stage", "cycles")}
+    choices["fetched"] = tuple(slots[buffer] for buffer in choices.get("fetched", ()))
     shape = stage.offset, stage.axes, stage.over, stage.combine, stage.update, stage.out.dtype
-    return type(nest).__name__, choices, shape, parts
+    return type(nest).__name__, tuple(choices.values()), shape, parts
 
 
 def emit(module: Module, name: str, nest: Nest, depth: int, target: Target) -> None:
@@ -81,6 +82,21 @@ def _segments(e: Emitter, nest: Nest, depth: int) -> Iterator[Ranges]:
             yield ranges
 
 
+def _emit_banded(e: VectorEmitter, nest: Loops, ranges: Ranges) -> None:
+    """Each row goes just past the band's edge, so that a maximum sees what lies outside, and the rest is filled."""
+    f, column = e.f, nest.vector
+    if nest.band is None or column is None:
+        return emit_loops(e, nest, ranges)
+    (slack, outside), (start, stop) = nest.band, ranges[column]
+    with around(e, {var: span for var, span in ranges.items() if var is not column}, ()), e.scope({}):
+        reach = f.intrinsic("smax", "i64", e.index(slack + column.dim + 2), 1)
+        edge = f.mul(f.div(f.add(reach, nest.lanes - 1), nest.lanes), nest.lanes)
+        edge = f.intrinsic("smax", "i64", f.least(edge, stop), start)
+        emit_loops(e, nest, {column: (start, edge)})
+        if outside is not None and not nest.stage.over:
+            emit_loops(e, replace(nest, stage=replace(nest.stage, value=outside)), {column: (edge, stop)})
+
+
 def _emit_transpose(e: Emitter, nest: Transpose, ranges: Ranges) -> None:
     stage = nest.stage
     with around(e, ranges, (nest.written, nest.read)) as (rows, columns):
@@ -90,7 +106,7 @@ def _emit_transpose(e: Emitter, nest: Transpose, ranges: Ranges) -> None:
 
 
 _WRITERS: dict[type, Callable[[VectorEmitter, Any, Ranges], None]] = {
-    Loops: emit_loops,
+    Loops: _emit_banded,
     Transpose: _emit_transpose,
     Stream: emit_stream,
     Link: emit_link,

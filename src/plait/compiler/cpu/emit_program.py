@@ -6,13 +6,14 @@ The host function gets a position in the program's `host_steps`, and the address
 symbols' sizes.
 """
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 
 from plait.base import dims, dtypes
 from plait.base.dims import Dim, Symbol
 from plait.compiler import memory
-from plait.compiler.cpu import emit_nest, fetch_queue, gemm, prefetch, transposer
+from plait.compiler.cpu import emit_nest, emit_products, fetch_queue, gemm, prefetch, transposer
 from plait.compiler.cpu.binary import POLL
 from plait.compiler.cpu.nests import Nest, Pack, Product, Transpose
 from plait.compiler.cpu.target import Target
@@ -54,13 +55,21 @@ def _plan_scratch(kernel: Kernel) -> tuple[memory.Arena, Dim]:
     alive = {b: span for b, span in memory.lifetimes(list(kernel.nests)).items() if b in kernel.scratch}
     arena = memory.plan(alive, {b: _row_bytes(b, kernel) * dims.least(kernel.tile, kernel.rows) for b in alive})
     products = [nest for nest in kernel.nests if isinstance(nest, Product) and nest.panels is not gemm.Panels.PACKED]
-    return arena, arena.size + max((p.depth * p.width * p.stage.out.dtype.itemsize for p in products), default=0)
+    return arena, arena.size + max((p.room * p.width * p.stage.out.dtype.itemsize for p in products), default=0)
 
 
 def _row_bytes(buffer: Buffer, kernel: Kernel) -> Dim:
     size = dims.exact_quotient(buffer.nbytes, kernel.rows)
     assert size is not None, f"{buffer} is not cut into {kernel.rows} rows"
     return size
+
+
+@contextmanager
+def _tiles(f: Function, kernel: Kernel, start: Int, stop: Int, grain: Int) -> Iterator[tuple[Int, Int]]:
+    with f.loop(start, stop, grain) if kernel.restarts else nullcontext(start) as first:
+        last = f.add(first, grain) if kernel.restarts else stop
+        with f.loop(first, last, kernel.tile) as low:
+            yield low, f.least(f.add(low, kernel.tile), last)
 
 
 class _Writer:
@@ -178,15 +187,14 @@ class _Writer:
 
     def _chunk(self, e: Emitter, kernel: Kernel, chunk: Int, thread: Int) -> None:
         f, (scratch, size) = e.f, self.scratch[kernel]
-        units, chunks = e.index(dims.ceil_divide(kernel.rows, kernel.grain)), e.index(kernel.chunks)
-        start, stop = (f.mul(f.div(f.mul(n, units), chunks), kernel.grain) for n in (chunk, f.add(chunk, 1)))
+        units, chunks, grain = map(e.index, (dims.ceil_divide(kernel.rows, kernel.grain), kernel.chunks, kernel.grain))
+        start, stop = (f.mul(f.div(f.mul(n, units), chunks), grain) for n in (chunk, f.add(chunk, 1)))
         stop = f.least(stop, e.index(kernel.rows))
         is_whole = kernel.chunks == 1 and dims.surely_at_most(kernel.rows, kernel.tile)
         own = f.at(self._in_arena(e, self.arena.size), f.mul(thread, e.index(size)))
         partials = {nest.stage.out for nest in kernel.nests if nest.crosses}
         fetches = prefetch.plan(kernel, self.target)
-        with f.loop(start, stop, kernel.tile) as low, e.scope({}):
-            high = f.least(f.add(low, kernel.tile), stop)
+        with _tiles(f, kernel, start, stop, grain) as (low, high), e.scope({}):
 
             def address(buffer: Buffer) -> str:
                 if buffer in kernel.scratch:  # moved back, so that the tile's own rows land in the scratch
@@ -203,7 +211,7 @@ class _Writer:
                 return f.at(address(buffer), f.mul(low, row)), f.mul(f.sub(high, low), row)
 
             for nest in kernel.nests:
-                ahead = [fetch_queue.contiguous(f, *extent(fetch)) for fetch in fetches.get(nest, [])]
+                ahead = [fetch_queue.contiguous(f, self.target, *extent(fetch)) for fetch in fetches.get(nest, [])]
                 queue = fetch_queue.write_queue(f, ahead) if isinstance(nest, Product) else "null"
                 depth, steps = (0, 0) if is_whole else nest.cut(kernel.rows)
                 arguments: list[tuple[str, Int]] = [("ptr", address(b)) for b in emit_nest.buffers_of(nest)]
@@ -218,7 +226,7 @@ class _Writer:
             self.functions[key] = f"stage{len(self.functions)}"
             emit_nest.emit(self.module, self.functions[key], nest, depth, self.target)
             if isinstance(nest, Product | Pack):
-                self.imports |= gemm.routines(self.target, nest.stage.out.dtype)
+                self.imports |= emit_products.imports(self.module, nest, self.target)
             elif isinstance(nest, Transpose):
                 self.imports |= transposer.routines(self.target, nest.stage.out.dtype.itemsize)
         return self.functions[key]

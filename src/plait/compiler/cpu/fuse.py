@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 
 from plait.base import dims
 from plait.base.dims import Dim, Var, estimate
-from plait.compiler.cpu.nests import PARALLEL_CYCLES, Nest, Pack
+from plait.compiler.cpu.nests import PARALLEL_CYCLES, Nest
 from plait.compiler.cpu.plan import chunks_symbol
+from plait.compiler.cpu.recompute import recompute
 from plait.compiler.cpu.streams import fetching_ahead, streaming_out
 from plait.compiler.cpu.target import Target
 from plait.compiler.cpu.tiling import tile
@@ -59,23 +60,25 @@ class _Group:
 def fuse(steps: list[Step], kept: set[Buffer], target: Target, threads: int) -> list[Step]:
     """`kept` holds the buffers that are used outside these steps."""
     steps = [step.with_blocks(lambda block: fuse(block, kept, target, threads)) for step in steps]
-    groups = _join_small(_group(steps, target))
-    users = Counter(b for group in groups for b in {b for step in group for b in step.reads + step.writes})
-    local = {buffer for buffer, count in users.items() if count == 1 and buffer not in kept and not buffer.home}
+    groups = [(list(group), rows) for group, rows in _join_small(_group(steps, target)).items()]
+    local = recompute(groups, steps, kept, target)
+    users = Counter(b for group, _ in groups for b in {b for step in group for b in step.reads + step.writes})
+    local |= {buffer for buffer, count in users.items() if count == 1 and buffer not in kept and not buffer.home}
+    changing = {b for step in steps for written in step.writes for b in (written, written.overwrites)} - local
     result: list[Step] = []
     counts: dict[dims.Symbol, Dim] = {}
-    # Data that one small kernel leaves on another core costs the next more than sharing the work saved.
-    least_shared = PARALLEL_CYCLES * (1 if len(groups) <= 2 else 6)
     is_heavy = sum(step.cycles for step in steps if isinstance(step, Nest)) > 100 * PARALLEL_CYCLES
-    for group, rows in groups.items():
+    for group, rows in groups:
         nests = tuple(_with_counts(step, counts) for step in group if isinstance(step, Nest))
         if not nests:
             result += group
             continue
-        is_copy = isinstance(nests[0], Pack) and is_heavy  # its result goes to every core in any case
         nests, made = streaming_out(nests, rows, target)
         local |= made
-        kernel = tile(nests, rows, local, target, threads, PARALLEL_CYCLES if is_copy else least_shared)
+        # Data that one small kernel leaves on another core can cost the next more than sharing the work saved.
+        moved = {b for nest in nests for b in nest.reads + nest.writes if b in changing or b.home}
+        delay = 0 if is_heavy or len(groups) <= 2 else sum(estimate(buffer.nbytes) for buffer in moved)
+        kernel = tile(nests, rows, local, target, threads, min(PARALLEL_CYCLES + delay, 6 * PARALLEL_CYCLES))
         result.append(fetching_ahead(kernel, target))
         for partials in [nest.stage.out for nest in nests if nest.crosses]:
             counts[chunks_symbol(partials)] = kernel.chunks
@@ -140,7 +143,7 @@ def _joint_rows(first: _Group, second: _Group, target: Target) -> Dim:
     for side in (first, second):
         spills = side.widest > estimate(rows) * target.l2_bytes // 2
         is_heavy = side.cycles > estimate(rows) * PARALLEL_CYCLES  # so that even one row would be worth sharing
-        fewest = dims.small_estimate(rows, 4) if is_heavy else estimate(rows)
+        fewest = dims.small_estimate(rows, 1) if is_heavy else estimate(rows)
         if rows != side.rows and (fewest < _ENOUGH_ROWS or spills):
             return 0
     return 0 if first.leads_indirectly_to(second) else rows

@@ -1,18 +1,17 @@
-"""The matrix product that all programs share, compiled once for each dtype.
-
-A register tile is `height` rows by a few vectors. The first operand is broadcast from wherever it lies, and the
-second is read a panel at a time.
-"""
+"""The matrix product that all programs share. It walks through the second operand a panel at a time."""
 
 from enum import IntEnum
 from functools import cache
 
-from plait.base.dtypes import DType
-from plait.compiler.cpu import fetch_queue, transposer
+from plait.compiler.cpu import fetch_queue, pairs, transposer
+from plait.compiler.cpu.operands import PARAMETERS, UNBOUNDED, Form, Operands
+from plait.compiler.cpu.register_tiles import HEIGHT, Tiles, column_step, panel_width
 from plait.compiler.cpu.target import Target
 from plait.compiler.llvm.builder import Function, Int, Module, vector
 from plait.compiler.llvm.expressions import register_type
 from plait.compiler.llvm.jit import Unit
+
+_COLLIDING_BYTES = 2048  # rows that are a multiple of this apart push one another out of the cache
 
 
 class Panels(IntEnum):
@@ -20,54 +19,62 @@ class Panels(IntEnum):
 
     PACKED = 0  # it is in panels already
     DIRECT = 1  # where it lies
-    COPIED = 2  # each panel is copied first
-    STREAMED = 3  # as COPIED, and from so far away that each panel is prefetched during the one before
-
-
-def tile_shape(target: Target, dtype: DType) -> tuple[int, int]:
-    """As many accumulators as leave registers for one row of the panel and a broadcast value."""
-    return 6, target.registers // 8 * target.lanes(dtype)
+    STREAMED = 2  # each panel is prefetched during the one before, and copied if many rows share it
 
 
 @cache
-def routines(target: Target, dtype: DType) -> dict[str, Unit]:
-    """`gemm.<dtype>` and `pack.<dtype>`."""
-    writer = _Writer(target, dtype)
+def routines(target: Target, form: Form) -> dict[str, Unit]:
+    """`gemm.<form>` and `pack.<form>`."""
+    writer = _Writer(target, form)
     writer.pack()
-    for vectors in range(1, writer.width // writer.lanes + 1):
-        writer.panel(vectors)
     writer.gemm()
-    imports = transposer.routines(target, dtype.itemsize)
-    return target.routines(writer.module, [f"gemm.{dtype}", f"pack.{dtype}"], imports)
+    imports = transposer.routines(target, form.dtype.itemsize)
+    return target.routines(writer.module, [f"gemm.{form.name}", f"pack.{form.name}"], imports)
 
 
-def _parameters(names: str) -> list[tuple[str, str]]:
-    kinds = {"a": "ptr", "b": "ptr", "c": "ptr", "panel": "ptr", "queue": "ptr", "adds": "i1"}
-    return [(kinds.get(name, "i64"), f"%{name}") for name in names.split()]
+@cache
+def panel_routine(target: Target, form: Form, columns: int) -> dict[str, Unit]:
+    """All the rows against a panel of this many columns. Few programs need every width, so each is compiled apart.
+
+    Only a whole panel is copied as it is read: a narrower one is the last of its rows, and counts for little.
+    """
+    module = Module()
+    f = _function(module, f"panel{columns}.{form.name}", "ptr %copy, ptr %queue, ptr %later")
+    copy = "%copy" if columns == panel_width(target, form.dtype) else None
+    Tiles(f, target, form, PARAMETERS, columns).write(copy, ("%queue", "%later"))
+    return target.routines(module, [f.name])
+
+
+def _function(module: Module, name: str, extras: str) -> Function:
+    return module.function(name, [*[f"{kind} {x}" for kind, x in PARAMETERS.arguments()], extras])
+
+
+def _either(f: Function, first: str, second: str) -> str:
+    return f.op(f"or i1 {first}, {second}")
+
+
+def _both(f: Function, first: str, second: str) -> str:
+    return f.op(f"and i1 {first}, {second}")
 
 
 class _Writer:
-    def __init__(self, target: Target, dtype: DType) -> None:
-        self.module, self.dtype = Module(), dtype
-        self.height, self.width = tile_shape(target, dtype)
+    def __init__(self, target: Target, form: Form) -> None:
+        self.module, self.target, self.form, dtype = Module(), target, form, form.dtype
+        self.width, self.step = panel_width(target, dtype), column_step(target, dtype)
         self.lanes, self.scalar = target.lanes(dtype), register_type(dtype)
         self.kind = vector(self.scalar, self.lanes)
-        self.is_fused = dtype.kind == "float"
-
-    def _function(self, name: str, parameters: str, flags: str = "") -> Function:
-        return self.module.function(name, [" ".join(pair) for pair in _parameters(parameters)], flags=flags)
 
     def _at(self, f: Function, pointer: str, offset: Int) -> str:
         return f.at(pointer, offset, self.scalar)
 
     def pack(self) -> None:
         """Copy `k` by `n` elements, with `n` at most the width, into a panel. The rest of its last vector is zero."""
-        f = self._function(f"pack.{self.dtype}", "k n b b_k b_n panel")
+        f = self.module.function(f"pack.{self.form.name}", ["i64 %k, i64 %n, ptr %b, i64 %b_k, i64 %b_n, ptr %panel"])
         whole = f.mul(f.div("%n", self.lanes), self.lanes)
         with f.when(f.compare("ne", "%b_n", 1)):
             with f.when(f.compare("ne", whole, "%n")), f.loop(0, "%k") as k:
                 f.store(self.kind, "zeroinitializer", self._at(f, "%panel", f.add(f.mul(k, self.width), whole)))
-            transposer.call(f, self.dtype.itemsize, "%b", "%b_n", "%panel", self.width, "%n", "%k")
+            transposer.call(f, self.form.dtype.itemsize, "%b", "%b_n", "%panel", self.width, "%n", "%k")
             f.leave()
         masks = [f.first_lanes(f.sub("%n", start), self.lanes) for start in range(0, self.width, self.lanes)]
         with f.loop(0, "%k") as k:
@@ -76,107 +83,95 @@ class _Writer:
                 values = f.load(self.kind, self._at(f, source, n * self.lanes), mask)
                 f.store(self.kind, values, self._at(f, row, n * self.lanes))
 
-    def panel(self, vectors: int) -> None:
-        """All the rows of the first operand against one panel."""
-        f = self._function(f"panel{vectors}", "m n k a a_m a_k b b_k c c_m adds queue", "internal")
-        mask = f.first_lanes(f.sub("%n", (vectors - 1) * self.lanes), self.lanes)
-        done = f.variable("i64", 0)
-        for height in (self.height, 4, 2, 1):
-            with f.repeat() as go_on_if:
-                row = done.get()
-                left = f.sub("%m", row)
-                fits = f.compare("sge", left, height)
-                if height == self.height:  # two tiles of 4 keep the units busier than 6 and 2
-                    fits = f.op(f"and i1 {fits}, {f.compare('ne', left, 8)}")
-                go_on_if(fits)
-                a, c = self._at(f, "%a", f.mul(row, "%a_m")), self._at(f, "%c", f.mul(row, "%c_m"))
-                self._tile(f, a, c, height, vectors, mask)
-                done.set(f.add(row, height))
+    def gemm(self) -> None:
+        """`c = a @ b`, or `c += a @ b` if `adds`. Row `i` of `c` is needed only up to `i + n_to`.
 
-    def _tile(self, f: Function, a: str, c: str, height: int, vectors: int, mask: str) -> None:
-        kind, lanes = self.kind, self.lanes
-        sums = [[f.variable(kind, "zeroinitializer") for _ in range(vectors)] for _ in range(height)]
-        a_rows = [self._at(f, a, f.mul(row, "%a_m")) for row in range(height)]
-        c_rows = [self._at(f, c, f.mul(row, "%c_m")) for row in range(height)]
-        for row in c_rows:
-            for n in range(0, vectors * lanes, 64 // self.dtype.itemsize):
-                f.prefetch(self._at(f, row, n), nearest=True)
-        ahead, step = fetch_queue.take(f, "%queue", "%k")
-        with f.loop(0, "%k") as k:
-            f.prefetch(f.at(ahead, f.mul(k, step)), nearest=False)
-            b, column = self._at(f, "%b", f.mul(k, "%b_k")), f.mul(k, "%a_k")
-            panel_row = [f.load(kind, self._at(f, b, n * lanes)) for n in range(vectors)]
-            for pointer, totals in zip(a_rows, sums, strict=True):
-                left = f.splat(self.scalar, f.load(self.scalar, self._at(f, pointer, column)), lanes)
-                for right, total in zip(panel_row, totals, strict=True):
-                    if self.is_fused:
-                        total.set(f.intrinsic("fmuladd", kind, left, right, total.get()))
-                    else:
-                        total.set(f.op(f"add {kind} {f.op(f'mul {kind} {left}, {right}')}, {total.get()}"))
-        places = [
-            (total, self._at(f, row, n * lanes), mask if n == vectors - 1 else None)
-            for row, totals in zip(c_rows, sums, strict=True)
-            for n, total in enumerate(totals)
-        ]
-        with f.when("%adds"):
-            for total, pointer, part in places:
-                total.set(
-                    f.op(f"{'fadd' if self.is_fused else 'add'} {kind} {f.load(kind, pointer, part)}, {total.get()}")
-                )
-        for total, pointer, part in places:
-            f.store(kind, total.get(), pointer, part)
+        `panel` has room for `depth` rows of a panel, and the queue `later` is prefetched when nothing else is.
+        `table` has the routine for each width of panel that can come up.
+        """
+        extras = "i64 %n_to, i64 %depth, i64 %mode, ptr %table, ptr %panel, ptr %later"
+        f = _function(self.module, f"gemm.{self.form.name}", extras)
+        if self.form.is_paired:
+            self._unless_tiny(f)
+        whole = self._skipping_zeros(f) if self.form.dtype.kind == "float" else PARAMETERS
+        with f.loop(0, f.intrinsic("smax", "i64", "%k", 1), "%depth") as k:
+            part = whole.terms(f, self.form, k, "%depth")
+            is_idle = _both(f, part.adds, f.compare("sle", f.add("%m", part.k_to), 0))
+            rows = f.select(is_idle, 0, f.select(part.adds, f.least("%m", f.sub(part.k, part.k_from)), "%m"))
+            with f.when(f.compare("sgt", rows, 0)), f.loop(0, f.least("%n", f.add("%m", "%n_to")), self.width) as n:
+                self._one_panel(f, part._replace(m=rows).columns(f, self.form, n, self.width), k, n)
+
+    def _unless_tiny(self, f: Function) -> None:
+        """If pairs could make a subnormal number, do the whole product without the instruction for them, and return."""
+        matrices = ("%a", "%m", "%a_m", "%k"), ("%b", "%k", "%b_k", "%n")
+        is_safe = pairs.are_safe(f, *[pairs.least_exponent(f, self.lanes, *matrix) for matrix in matrices])
+        with f.when(f.op(f"xor i1 {is_safe}, true"), unlikely=True):
+            with f.loop(0, "%k", "%depth") as k, f.loop(0, "%n", self.lanes) as n:
+                part = PARAMETERS.terms(f, self.form, k, "%depth").columns(f, self.form, n, self.lanes)
+                tiles = Tiles(f, self.target, self.form, part, self.lanes)
+                tiles.multiply_add = pairs.multiply_add_apart
+                tiles.write(None, ("%later", "%later"))
+            f.leave()
+
+    def _skipping_zeros(self, f: Function) -> Operands:
+        """Keep the band of `a` unless `b` holds an infinity or a NaN, of which a zero term would make a NaN."""
+        k_from, k_to = f.variable("i64", "%k_from"), f.variable("i64", "%k_to")
+        has_start, flags = f.compare("sgt", f.add("%m", "%k_from"), 0), vector("i1", self.lanes)
+        with f.when(_either(f, has_start, f.compare("slt", "%k_to", "%k")), unlikely=True):
+            found = f.variable(flags, "zeroinitializer")
+            first = f.select(has_start, 0, f.intrinsic("smax", "i64", "%k_to", 0))
+            with f.loop(first, "%k") as k, f.loop(0, "%n", self.lanes) as n:
+                mask = f.first_lanes(f.sub("%n", n), self.lanes)
+                values = f.load(self.kind, self._at(f, "%b", f.add(f.mul(k, "%b_k"), n)), mask)
+                gaps = f.op(f"fsub {self.kind} {values}, {values}")
+                found.set(f.op(f"or {flags} {found.get()}, {f.op(f'fcmp uno {self.kind} {gaps}, {gaps}')}"))
+            with f.when(f.call("i1", f"llvm.vector.reduce.or.v{self.lanes}i1", (flags, found.get()))):
+                k_from.set(-UNBOUNDED)
+                k_to.set(UNBOUNDED)
+        return PARAMETERS._replace(k_from=k_from.get(), k_to=k_to.get())
+
+    def _one_panel(self, f: Function, x: Operands, k: Int, n: Int) -> None:
+        b, b_k = f.variable("ptr", x.b), f.variable("i64", x.b_k)
+        copies, queue = f.variable("i1", "false"), f.variable("ptr", "%later")
+        with f.when(f.compare("eq", "%mode", Panels.STREAMED.value)):
+            queue.set(self._queue_for_next_panel(f, k, n))
+            collides = f.compare("eq", f.op(f"urem i64 %b_k, {_COLLIDING_BYTES // self.form.dtype.itemsize}"), 0)
+            # A panel one line wide would take two for each row where it lies.
+            least_rows = f.select(collides, 2, 20) if self.target.panel_bytes > fetch_queue.LINE else 2
+            copies.set(f.compare("sgt", x.m, f.mul(least_rows, HEIGHT)))
+        packs = _either(f, f.compare("ne", x.b_n, 1), _both(f, copies.get(), f.compare("slt", "%n_to", "%n")))
+        if not self.target.has_avx512:
+            packs = _either(f, packs, f.compare("ne", f.op(f"urem i64 {x.n}, {self.step}"), 0))
+        with f.when(_both(f, packs, f.compare("ne", "%mode", Panels.PACKED.value))):
+            source = ("i64", x.k), ("i64", x.n), ("ptr", x.b), ("i64", x.b_k), ("i64", x.b_n)
+            f.call("void", f"pack.{self.form.name}", *source, ("ptr", "%panel"))
+            b.set("%panel")
+            b_k.set(self.width)
+            copies.set("false")
+        x = x._replace(b=b.get(), b_k=b_k.get())
+        extras = [("ptr", each) for each in (f.select(copies.get(), "%panel", "null", "ptr"), queue.get(), "%later")]
+        # Where `c` is a triangle, the rows that need only a part of the panel go first, a vector more each time.
+        slant = f.sub(n, "%n_to")
+        top = f.variable("i64", f.intrinsic("smax", "i64", f.add(slant, 1), 0))
+        with f.repeat() as go_on_if:
+            go_on_if(f.compare("slt", row := top.get(), x.m))
+            needed = f.least(f.mul(f.div(f.add(f.sub(row, slant), self.lanes - 1), self.lanes), self.lanes), x.n)
+            top.set(f.select(f.compare("eq", needed, x.n), x.m, f.least(f.add(f.add(slant, needed), 1), x.m)))
+            arguments = x._replace(n=needed).rows(f, self.form, row, top.get()).arguments() + extras
+            routine = f.load("ptr", f.at("%table", f.div(f.sub(needed, 1), self.step), "ptr"))
+            f.do(f"call void {routine}({', '.join(f'{kind} {value}' for kind, value in arguments)})")
 
     def _queue_for_next_panel(self, f: Function, k: Int, n: Int) -> str:
         """Past the last panel comes what lies after the columns, which a neighbouring tile is likely to want."""
         n = f.add(n, self.width)
-        wraps = f.op(f"and i1 {f.compare('sge', n, '%n')}, {f.compare('slt', f.add(k, '%depth'), '%k')}")
+        wraps = _both(f, f.compare("sge", n, "%n"), f.compare("slt", f.add(k, "%depth"), "%k"))
         k, n = f.select(wraps, f.add(k, "%depth"), f.select(f.compare("sge", n, "%n"), 0, k)), f.select(wraps, 0, n)
-        start, itemsize = self._at(f, "%b", f.add(f.mul(k, "%b_k"), f.mul(n, "%b_n"))), self.dtype.itemsize
+        start, itemsize = self._at(f, "%b", f.add(f.mul(k, "%b_k"), f.mul(n, "%b_n"))), self.form.dtype.itemsize
         queue = f.variable("ptr", "null")
-        with f.when(f.compare("eq", "%b_n", 1)):
-            offsets = range(0, self.width * itemsize + 1, fetch_queue.LINE)
-            queue.set(
-                fetch_queue.write_queue(f, [(f.at(start, at), f.mul("%b_k", itemsize), "%depth") for at in offsets])
-            )
+        with f.when(f.compare("eq", "%b_n", 1)):  # a line that two panels share came with the first
+            rows = f.at(start, fetch_queue.LINE - 1), f.mul("%b_k", itemsize), "%depth"
+            queue.set(fetch_queue.write_queue(f, [rows]))
         with f.when(f.compare("ne", "%b_n", 1)):
             whole = f.mul(f.least("%b_n", f.mul("%depth", 2)), self.width * itemsize)
-            queue.set(fetch_queue.write_queue(f, [fetch_queue.contiguous(f, start, whole)]))
+            queue.set(fetch_queue.write_queue(f, [fetch_queue.contiguous(f, self.target, start, whole)]))
         return queue.get()
-
-    def gemm(self) -> None:
-        """`c = a @ b`, or `c += a @ b` if `adds`. `panel` has room for `depth` rows of a panel."""
-        f = self._function(f"gemm.{self.dtype}", "m n k a a_m a_k b b_k b_n c c_m adds depth mode panel queue")
-        with f.loop(0, f.intrinsic("smax", "i64", "%k", 1), "%depth") as k, f.loop(0, "%n", self.width) as n:
-            depth, columns = f.least("%depth", f.sub("%k", k)), f.least(self.width, f.sub("%n", n))
-            b = f.variable("ptr", self._at(f, "%b", f.add(f.mul(k, "%b_k"), f.mul(n, "%b_n"))))
-            b_k = f.variable("i64", "%b_k")
-            is_ragged = f.compare("ne", f.op(f"and i64 {columns}, {self.lanes - 1}"), 0)
-            copies = f.select(
-                is_ragged,
-                f.compare("ne", "%mode", Panels.PACKED.value),
-                f.compare("sge", "%mode", Panels.COPIED.value),
-                "i1",
-            )
-            with f.when(copies):
-                sizes = ("i64", depth), ("i64", columns)
-                f.call("void", f"pack.{self.dtype}", *sizes, ("ptr", b.get()), *_parameters("b_k b_n panel"))
-                b.set("%panel")
-                b_k.set(self.width)
-            queue = f.variable("ptr", "%queue")
-            with f.when(f.compare("eq", "%mode", Panels.STREAMED.value)):
-                queue.set(self._queue_for_next_panel(f, k, n))
-            arguments = [
-                *[("i64", size) for size in ("%m", columns, depth)],
-                ("ptr", self._at(f, "%a", f.mul(k, "%a_k"))),
-                *_parameters("a_m a_k"),
-                ("ptr", b.get()),
-                ("i64", b_k.get()),
-                ("ptr", self._at(f, "%c", n)),
-                ("i64", "%c_m"),
-                ("i1", f.select(f.compare("eq", k, 0), "%adds", 1, "i1")),
-                ("ptr", queue.get()),
-            ]
-            needed = f.div(f.add(columns, self.lanes - 1), self.lanes)
-            for vectors in range(1, self.width // self.lanes + 1):
-                with f.when(f.compare("eq", needed, vectors)):
-                    f.call("void", f"panel{vectors}", *arguments)

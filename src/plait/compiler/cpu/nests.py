@@ -1,30 +1,47 @@
 """A stage together with the way that the CPU runs it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
+from typing import NamedTuple
 
 from plait.base import dims
 from plait.base.cache import cached_property
 from plait.base.dims import Dim, Var
-from plait.compiler.contraction import Contraction
+from plait.base.expr import Expr
+from plait.compiler.axes import split_divisions
 from plait.compiler.cpu.gemm import Panels
+from plait.compiler.cpu.operands import Form
+from plait.compiler.cpu.register_tiles import HEIGHT
 from plait.compiler.program import Buffer, Stage, Step, extent
 
 PARALLEL_CYCLES = 10_000
 """Less work than this, about 3 microseconds, is done by one thread."""
+FEW_ROWS = 16
+"""A product of no more rows is bound by reading its second operand."""
+LONG = 4096
+"""What a symbol is taken to be, for choices that would make memory grow with its square."""
+
+
+class Band(NamedTuple):
+    """Where `slack` is negative, a stage's value is `outside`, or is not needed if that is None."""
+
+    slack: Dim
+    outside: Expr | None
 
 
 @dataclass(frozen=True, eq=False)
 class Nest(Step):
     """The axes in `tiled`, taken as one range, can be cut into pieces that run on their own.
 
-    If they are axes of a reduction, each piece adds to a partial result, and the nest `crosses` tiles.
+    If they are axes of a reduction, each piece adds to a partial result, and the nest `crosses` tiles. If only the
+    last is, the pieces of one sum run in order on one thread.
     """
 
     stage: Stage
     tiled: tuple[Var, ...]
     cycles: int
     """An estimate of its time on one core."""
+    band: Band | None = field(default=None, kw_only=True)
 
     @property
     def reads(self) -> list[Buffer]:
@@ -62,6 +79,12 @@ class Nest(Step):
             if (steps := dims.exact_quotient(extent(self.tiled[:depth]), rows)) is not None:
                 return depth, steps
         raise AssertionError(f"{rows} rows do not divide {self.tiled}")
+
+    def parts_in_order(self, rows: Dim) -> Dim:
+        """Into how many parts `rows` pieces fall that threads can share, if some add to the results of earlier ones."""
+        depth = self.cut(rows)[0]
+        is_summing = depth and not self.crosses and self.tiled[depth - 1] in self.stage.over
+        return dims.common_divisor(rows, extent(self.tiled[: depth - 1])) if is_summing else rows
 
     def wishes(self, axis: Var) -> tuple[int, int]:
         """The multiple, and the least number, of steps along `axis` that make an efficient tile."""
@@ -123,6 +146,10 @@ class Pack(Nest):
 
     width: int
 
+    @property
+    def form(self) -> Form:
+        return Form(self.stage.out.dtype)
+
     def wishes(self, axis: Var) -> tuple[int, int]:
         return self.width, self.width
 
@@ -132,20 +159,50 @@ class Pack(Nest):
 
 @dataclass(frozen=True, eq=False)
 class Product(Nest):
-    """Register-tiled matrix products. The second operand is read in panels of `width` columns."""
+    """Register-tiled matrix products. The second operand is read in panels of `width` columns.
 
-    parts: Contraction
-    height: int
+    If the first has no strides, the stage's product has two more arguments: the offsets of its rows and its columns.
+    """
+
     width: int
-    depth: int
+    room: int
+    """The most that `depth` can be."""
+    depth: Dim
     """How much of `k` one pass over a panel covers."""
     panels: Panels
+    is_inline: bool
+    """It is so small that calling the shared routine would be much of its time."""
+
+    @property
+    def matrix_axes(self) -> tuple[Var, ...]:
+        """Those that are usually called m, n and k."""
+        return *self.stage.axes[-2:], *self.stage.over
+
+    @property
+    def form(self) -> Form:
+        dtype, (a, _, *tables) = self.stage.out.dtype, self.stage.value.args
+        return Form(dtype, is_listed=bool(tables), is_paired=a.dtype is not dtype)
+
+    @property
+    def is_b_by_rows(self) -> bool:
+        b = self.stage.value.args[1]
+        return self.panels is not Panels.PACKED and dims.stride(b.position, self.matrix_axes[1]) == 1
 
     def wishes(self, axis: Var) -> tuple[int, int]:
-        parts = self.parts
-        return {parts.m: (self.height, 16 * self.height), parts.n: (self.width, self.width), parts.k: (1, 128)}.get(
-            axis, (1, 1)
-        )
+        m, n, k = self.matrix_axes
+        rows_to_sum = 128 if self.crosses else 16 * HEIGHT
+        columns = self.width * (16 if dims.small_estimate(m.extent, 1) <= FEW_ROWS else 1)  # read in long rows
+        return {m: (2, 16 * HEIGHT), n: (self.width, columns), k: (1, rows_to_sum)}.get(axis, (1, 1))
+
+    def rows_of(self, buffer: Buffer) -> Dim:
+        return super().rows_of(buffer) if not self.form.is_listed else self._undivided.rows_of(buffer)
+
+    @cached_property
+    def _undivided(self) -> Nest:
+        """The same loops, with the tiled axes split wherever that makes the offsets plain."""
+        rest = tuple(var for var in self.stage.axes + self.stage.over if var not in self.tiled)
+        stage = split_divisions(self.stage, keep=rest)
+        return Nest(stage, tuple(var for var in stage.axes + stage.over if var not in rest), self.cycles)
 
 
 @lru_cache(maxsize=4096)

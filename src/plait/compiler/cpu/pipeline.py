@@ -7,6 +7,7 @@ from plait.base.cache import cached_property
 from plait.base.dims import Shape
 from plait.compiler.complex import packed_strides, split_complex
 from plait.compiler.cpu import emit_program, launcher, pool
+from plait.compiler.cpu.bands import find_bands
 from plait.compiler.cpu.binary import Binary, Size, label
 from plait.compiler.cpu.fuse import fuse
 from plait.compiler.cpu.nests import PARALLEL_CYCLES
@@ -32,8 +33,8 @@ class Compiled:
 
     @cached_property
     def program(self) -> Program:
-        lowered = self.lowered
-        steps = fuse(schedule(lowered.steps, self._target), set(lowered.outputs), self._target, self._threads)
+        lowered, kept = self.lowered, set(self.lowered.outputs)
+        steps = fuse(find_bands(schedule(lowered.steps, self._target), kept), kept, self._target, self._threads)
         program = dataclasses.replace(lowered, steps=steps)
         program.verify()
         assert program.host_steps == lowered.host_steps, "cached code finds them again by lowering alone"

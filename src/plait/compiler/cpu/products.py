@@ -1,21 +1,23 @@
-"""How a matrix product is cut among tiles, and how its second operand reaches the registers."""
+"""Schedules a matrix product: how it is cut among tiles, and how its operands reach the registers."""
 
 import dataclasses
 
-from plait.base import dims, expr
-from plait.base.dims import Var, estimate
+from plait.base import dims, dtypes, expr
+from plait.base.dims import Dim, Var, estimate
 from plait.base.expr import Expr
-from plait.compiler.axes import split_divisions
+from plait.compiler.axes import normalize, split_divisions
 from plait.compiler.contraction import Contraction, matrix_strides
-from plait.compiler.cpu import gemm
 from plait.compiler.cpu.gemm import Panels
-from plait.compiler.cpu.loops import REPACK_CYCLES, stored
-from plait.compiler.cpu.nests import PARALLEL_CYCLES, Pack, Product
+from plait.compiler.cpu.loops import REPACK_CYCLES, add_loops, stored
+from plait.compiler.cpu.nests import FEW_ROWS, LONG, PARALLEL_CYCLES, Pack, Product
 from plait.compiler.cpu.plan import Plan, is_outer
+from plait.compiler.cpu.register_tiles import HEIGHT, panel_width
 from plait.compiler.cpu.target import Target
 from plait.compiler.program import Stage, extent
 
 _ROWS_IN_STEP = 12  # memory is quickest when about this many long rows are read side by side
+_NEAR_ROW_BYTES = 4096
+_INLINE_ROWS, _INLINE_STEPS = 5 * HEIGHT, 128
 
 
 class Sizes:
@@ -26,10 +28,10 @@ class Sizes:
         self.m, self.n, self.k = (estimate(var.extent) for var in (parts.m, parts.n, parts.k))
         self.fewest_rows = dims.small_estimate(parts.m.extent, 1)
         self.batch = estimate(extent(parts.batch))
-        self.height, self.width = gemm.tile_shape(target, dtype)
-        self.lanes = target.lanes(dtype)
+        self.width, self.lanes = panel_width(target, dtype), target.lanes(dtype)
         self.cycles = self.batch * self.m * self.k * -(-self.n // self.lanes)
         self.b_bytes = self.k * self.n * dtype.itemsize
+        self.is_k_major = is_outer(parts.a, parts.k, parts.m)
 
     def suit_register_tiles(self) -> bool:
         """Few rows or columns leave a tile mostly empty, and then vectors along `k` do better."""
@@ -37,73 +39,128 @@ class Sizes:
         a_along_k, b_along_k = (
             dims.stride(x.position, parts.k) == 1 and self.k >= 2 * self.lanes for x in (parts.a, parts.b)
         )
-        is_narrow = (a_along_k and 2 * self.n < self.lanes) or (b_along_k and self.m < self.height)
+        is_narrow = (a_along_k and 2 * self.n < self.lanes) or (b_along_k and self.m < HEIGHT)
         return parts.a.dtype.itemsize >= 4 and not is_narrow
 
-    def axis_to_cut(self, is_k_major: bool) -> Var:
+    def axis_to_cut(self) -> Var:
         """Rows let the product fuse with its neighbours, so the other axes must have a reason."""
         m, n, k, parts, cache = self.m, self.n, self.k, self.parts, self.target.l2_bytes
-        if self.batch != 1:
-            return parts.m
-        is_deep = k >= max(128, 4 * m * n // (m + n), m, n) and (is_k_major or m < 8 * self.height)
+        if self.batch != 1:  # a large, transposed operand was made along `k`, and so need never be whole
+            rows, terms = (dims.small_estimate(var.extent, LONG) for var in (parts.m, parts.k))
+            is_large = rows * terms * parts.a.dtype.itemsize > cache // 2 and 2 * n <= min(rows, terms)
+            has_terms = dims.surely_at_most(1, parts.k.extent) or parts.k.extent == parts.m.extent
+            return parts.k if self.is_k_major and is_large and has_terms else parts.m
+        is_deep = k >= max(128, 4 * m * n // (m + n), m, n) and (self.is_k_major or m < 8 * HEIGHT)
         if is_deep and self.cycles > PARALLEL_CYCLES:
             return parts.k
         rows = 4 * self.fewest_rows if self.fewest_rows != m and self.b_bytes > 4 * cache else m
-        is_wide = (self.b_bytes > cache // 2 and 2 * n >= rows) or m < 4 * self.height
+        is_wide = (self.b_bytes > cache * 4 and 2 * n >= rows) or m < 4 * HEIGHT
         return parts.n if is_wide and n >= 2 * self.width else parts.m
 
-    def panels(self, parts: Contraction, cut: Var, may_fuse: bool, is_invariant: bool) -> tuple[Panels, int]:
-        """For the operands as they are finally laid out: how the second is read, and how much of `k` at a time."""
-        cache, height = self.target.l2_bytes, self.height
-        is_large = self.b_bytes > cache // 2
-        is_contiguous = dims.stride(parts.b.position, parts.n) == 1
-        is_direct = is_contiguous and (self.m < 8 * height or self.b_bytes <= self.target.l1_bytes)
-        is_far = is_large or (self.b_bytes > cache // 4 and self.fewest_rows != self.m)
-        if is_far:  # packing it beforehand is a pass through memory that only many rows repay
-            is_reused = self.batch * self.fewest_rows >= 128 * height
-        else:  # fusion may leave tiles of very few rows, and each would copy the panels again
-            is_reused = self.batch * self.m >= 32 * height or (
-                may_fuse and not (is_direct and self.n % self.lanes == 0)
-            )
-        # Cut along `k`, a tile's part of it is small, and was likely just made; copying it costs more than it saves.
-        is_near = cut is parts.k and self.n % self.lanes == 0 and is_contiguous
-        most = cache // 8 // (self.width * parts.b.dtype.itemsize)
-        if parts.b.unknowns.isdisjoint(parts.batch) and (is_invariant or (cut is parts.m and is_reused)):
-            panels = Panels.PACKED
-        elif is_near and self.m >= 8 * height and self.n * parts.b.dtype.itemsize <= cache // 256:
-            panels = Panels.DIRECT
-        elif is_direct and (not is_large or self.m <= 2 * height):
-            panels, most = Panels.DIRECT, _ROWS_IN_STEP if is_large else most
-        else:
-            panels = Panels.STREAMED if is_far else Panels.COPIED
-        passes = max(1, -(-self.k // most))
-        return panels, max(1, -(-self.k // passes)) if isinstance(parts.k.extent, int) else most
+    def panels(self, b: Expr, cut: Var, may_fuse: bool, is_invariant: bool) -> Panels:
+        """How the second operand is read, as it is finally laid out."""
+        parts = self.parts
+        is_shared = b.unknowns.isdisjoint(parts.batch)
+        is_by_rows = dims.stride(b.position, parts.n) == 1
+        if is_shared and is_invariant and (self.n > self.width or not is_by_rows):
+            return Panels.PACKED
+        if is_by_rows:
+            # Cut along `k`, a tile's part of it is small, and was likely just made.
+            is_just_made = cut is parts.k and self.n * b.dtype.itemsize <= _NEAR_ROW_BYTES
+            is_near = is_just_made or self.b_bytes <= self.target.l1_bytes
+            return Panels.DIRECT if is_near else Panels.STREAMED
+        # Each tile would transpose it again, and fusion may leave tiles of few rows. But a large one is far away.
+        least_rows = 128 * HEIGHT if self.b_bytes > self.target.l2_bytes // 2 else 0 if may_fuse else 32 * HEIGHT
+        is_reused = is_shared and cut is parts.m and self.batch * self.fewest_rows >= least_rows
+        return Panels.PACKED if is_reused else Panels.STREAMED
+
+    def depth(self, b: Expr, k: Var) -> tuple[int, Dim]:
+        """The most of `k` that one pass over a panel covers, and how much it does cover."""
+        most = self.target.l2_bytes // 8 // self.target.panel_bytes
+        if isinstance(k.extent, int):
+            most = max(1, -(-k.extent // max(1, -(-k.extent // most))))
+        is_far = self.b_bytes > self.target.l2_bytes // 2
+        if is_far and dims.stride(b.position, self.parts.n) == 1 and most > _ROWS_IN_STEP:
+            has_many_rows = dims.least(self.parts.m.extent // (FEW_ROWS + 1), 1)
+            return most, _ROWS_IN_STEP + has_many_rows * (most - _ROWS_IN_STEP)
+        return most, most
+
+    @property
+    def is_tiny(self) -> bool:
+        """Whether it is one panel, and either has few rows or gives each of them little work."""
+        m, n, k = (var.extent for var in (self.parts.m, self.parts.n, self.parts.k))
+        if not isinstance(n, int) or n > self.width or not dims.surely_at_most(1, k):
+            return False
+        return dims.surely_at_most(m, _INLINE_ROWS) or dims.surely_at_most(k * -(-n // self.lanes), _INLINE_STEPS)
+
+    @property
+    def suit_pairs(self) -> bool:
+        """Whether the operands are bfloat16, and large enough to repay putting them in pairs."""
+        are_halves = all(x.op == "call" and x.args[0].dtype is dtypes.bfloat16 for x in (self.parts.a, self.parts.b))
+        is_large = isinstance(self.parts.k.extent, int) and min(self.m, self.n, self.k) >= 2 * self.lanes
+        return self.target.multiplies_pairs and are_halves and is_large
 
 
 def add_product(plan: Plan, stage: Stage, parts: Contraction, sizes: Sizes) -> None:
-    is_k_major = is_outer(parts.a, parts.k, parts.m)
-    cut = sizes.axis_to_cut(is_k_major)
-
     def laid_out(operand: Expr, *matrix: Var) -> Expr:
         return stored(plan, operand, [*[v for v in parts.batch if v in operand.unknowns], *matrix], stage.line)
 
-    a, b = parts.a, parts.b
-    if matrix_strides(a, parts.m, parts.k) is None:
-        a = laid_out(a, parts.k, parts.m) if is_k_major else laid_out(a, parts.m, parts.k)
-    if 1 not in (matrix_strides(b, parts.k, parts.n) or ()):
-        b = laid_out(b, parts.n, parts.k) if is_outer(b, parts.n, parts.k) else laid_out(b, parts.k, parts.n)
-    laid = dataclasses.replace(parts, a=a, b=b)
-    panels, depth = sizes.panels(laid, cut, plan.may_fuse, b.attr[0] in plan.invariant)
+    a, b, m, n, k, cut = parts.a, parts.b, parts.m, parts.n, parts.k, sizes.axis_to_cut()
+    tables: tuple[Expr, ...] = ()
+    if is_paired := sizes.suit_pairs and cut is not k:
+        k = Var("k", dims.ceil_divide(k.extent, 2))
+        a, b = (_in_pairs(plan, x.args[0], parts, axes, k, stage.line) for x, axes in ((a, (m, k)), (b, (k, n))))
+    elif matrix_strides(a, m, k) is None:
+        if offsets := _separated(a, parts):
+            tables = tuple(stored(plan, expr.index(part), [var], stage.line) for var, part in offsets.items())
+        else:
+            a = laid_out(a, k, m) if sizes.is_k_major else laid_out(a, m, k)
+    if 1 not in (matrix_strides(b, k, n) or ()):
+        b = laid_out(b, n, k) if is_outer(b, n, k) else laid_out(b, k, n)
+    panels = Panels.STREAMED if is_paired else sizes.panels(b, cut, plan.may_fuse, b.attr[0] in plan.invariant)
     if panels is Panels.PACKED:
         b = _packed(plan, b, parts, sizes.width, stage.line)
-    stage = split_divisions(dataclasses.replace(stage, value=a * b), keep=(parts.m, parts.n, parts.k))
-    parts = Contraction(stage.axes[:-2], parts.m, parts.n, parts.k, *stage.value.args)
-    tiled = (*parts.batch, cut) if cut is parts.m else (cut,)
-    nest = Product(stage, tiled, sizes.cycles, parts, sizes.height, sizes.width, depth, panels)
-    if cut is parts.k:
-        plan.add_crossing(nest, a.dtype)
+    stage = dataclasses.replace(stage, value=Expr("mul", (a, b, *tables), stage.out.dtype, None), over=(k,))
+    stage = split_divisions(stage, keep=(m, n, k))
+    is_inline = sizes.is_tiny and panels is not Panels.STREAMED
+    batch = stage.axes[:-2]
+    tiled = batch if is_inline and sizes.batch >= 64 and sizes.m <= 16 * HEIGHT and cut is m else (*batch, cut)
+    cycles = sizes.cycles // (1 + is_paired)
+    nest = Product(stage, tiled, cycles, sizes.width, *sizes.depth(b, k), panels, is_inline)
+    if nest.crosses:
+        plan.add_crossing(nest, stage.out.dtype)
     else:
         plan.steps.append(nest)
+
+
+def _in_pairs(plan: Plan, x: Expr, parts: Contraction, matrix: tuple[Var, Var], k: Var, line: str | None) -> Expr:
+    """A load of the kth two terms of `x` as one word. An odd term is paired with zero."""
+    axes = (*[var for var in parts.batch if var in x.unknowns], *matrix)
+    offset = dims.offset([var.dim for var in axes], dims.row_major(tuple(var.extent for var in axes)))
+    buffer, (whole, odd) = plan.new_buffer(extent(axes), dtypes.uint32), divmod(int(parts.k.extent), 2)
+
+    def term(index: Dim) -> Expr:
+        return expr.substitute(x, {parts.k: index}).bitcast(dtypes.uint16).convert(dtypes.uint32)
+
+    pair = Var("pair", whole)
+    stages = [({k: pair.dim}, term(2 * pair.dim) | term(2 * pair.dim + 1) << 16, (pair,))]
+    for place, value, along in stages + [({k: whole}, term(2 * whole), ())] * odd:
+        loops = tuple(each for var in axes for each in (along if var is k else (var,)))
+        add_loops(plan, normalize(Stage(buffer, dims.substitute(offset, place), loops, value, line=line)))
+    return expr.load(buffer, offset)
+
+
+def _separated(a: Expr, parts: Contraction) -> dict[Var, Dim] | None:
+    """If `a` is loaded from an offset for its row plus one for its column, as windows are, those two."""
+    if a.op != "load" or expr.lookups(a.position):
+        return None
+    terms = dims.terms(a.position)
+    offsets = {
+        var: dims.from_terms({term: n for term, n in terms.items() if any(var in atom.unknowns for atom in term)})
+        for var in (parts.m, parts.k)
+    }
+    is_apart = all(atom is var or not atom.varies for var, part in offsets.items() for atom in dims.unknowns(part))
+    return offsets if is_apart else None
 
 
 def _packed(plan: Plan, b: Expr, parts: Contraction, width: int, line: str | None) -> Expr:

@@ -42,6 +42,16 @@ class Target:
         return self.triple.startswith(("aarch64", "arm64")) or "+f16c" in self.features or self.cpu == "x86-64-v3"
 
     @property
+    def multiplies_pairs(self) -> bool:
+        """Whether one instruction adds two products of bfloat16 to each lane of float32."""
+        return "+avx512bf16" in self.features and self.has_avx512
+
+    @property
+    def panel_bytes(self) -> int:
+        """The width of a register tile: as many accumulators as leave room for one row of each operand."""
+        return self.registers // 8 * self.vector_bytes
+
+    @property
     def has_avx512(self) -> bool:
         return self.vector_bytes == 64
 

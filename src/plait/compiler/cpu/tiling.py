@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import reduce
 
 from plait.base import dims
 from plait.base.dims import Dim, estimate
@@ -23,10 +24,12 @@ class Kernel(Step):
     nests: tuple[Nest, ...]
     rows: Dim
     chunks: Dim
-    grain: int
+    grain: Dim
     tile: int
     scratch: frozenset[Buffer]
     """The buffers that never leave a tile, of which each thread holds one tile's worth."""
+    restarts: bool = False
+    """Whether tiles start afresh at each multiple of `grain`, since they decide the order of a sum."""
 
     @property
     def reads(self) -> list[Buffer]:
@@ -53,6 +56,13 @@ def tile(
     row_cycles = _cycles(nests, scratch) / estimate(rows)
     grain, least = _wishes(nests, rows)
     chunks = min(_MAX_CHUNKS, int(count * row_cycles) // (least_shared // 2), count)
+    parts = reduce(dims.common_divisor, dict.fromkeys(nest.parts_in_order(rows) for nest in nests))
+    if parts != rows:
+        period, size = dims.exact_quotient(rows, parts), max(least, _rows_in_cache(nests, rows, target))
+        assert period is not None
+        size = -(-period // max(1, period // size) // grain) * grain if isinstance(period, int) else size
+        chunks = min(chunks, _CHUNKS_FOR_A_THREAD) if any(nest.crosses for nest in nests) else chunks
+        return Kernel(nests, rows, dims.greatest(dims.least(chunks, parts), 1), period, size, scratch, restarts=True)
     if partials := sum(estimate(nest.stage.out.nbytes) for nest in nests if nest.crosses):
         # The order of a sum follows the chunks, so here they must not depend on the number of threads.
         affordable = int(count * row_cycles) // (_CYCLES_FOR_A_PARTIAL_BYTE * partials)

@@ -17,6 +17,7 @@ _MAGIC, _X86_64 = b"\x7fELF\x02\x01", b"\x3e\x00"
 _BITS, _SYMBOLS, _RELOCATIONS = 1, 2, 4  # kinds of section
 _WRITTEN, _LOADED = 1, 2  # their flags
 _RELATIVE, _CALL = 2, 4  # R_X86_64_PC32 and R_X86_64_PLT32
+_ADDRESSES = (9, 41, 42)  # R_X86_64_GOTPCREL and its two forms, which load the address of an import
 _FAR_JUMP = b"\xff\x25\x00\x00\x00\x00"  # to the address that follows
 _LINE = 64
 
@@ -91,11 +92,14 @@ def load(objects: Sequence[bytes], imports: Mapping[str, int]) -> Mapped:
     known = dict(defined)
     for each in parsed:
         for offset, kind, place, addend in each.references():
+            is_import = isinstance(place, str) and place not in defined
+            if kind in _ADDRESSES and is_import:
+                kind, addend = _CALL, addend + len(_FAR_JUMP)
             if kind == _CALL and isinstance(place, str) and place not in known:  # it may be over 2 GiB away
                 image += bytes(-len(image) % 16)
                 known[place] = len(image)
                 image += _FAR_JUMP + struct.pack("<Q", imports.get(place) or _in_process(place))
-            if kind not in (_RELATIVE, _CALL) or (kind != _CALL and isinstance(place, str) and place not in defined):
+            if kind not in (_RELATIVE, _CALL) or (kind != _CALL and is_import):
                 raise Unsupported
             struct.pack_into("<i", image, offset, (known[place] if isinstance(place, str) else place) + addend - offset)
     memory = mmap.mmap(-1, len(image), mmap.MAP_PRIVATE)

@@ -1,0 +1,121 @@
+"""Each way that a matrix product can be scheduled, against NumPy."""
+
+import numpy as np
+import pytest
+from ml_dtypes import bfloat16
+from processes import python
+
+import plait as pt
+from plait.compiler.cpu.nests import Product
+
+rng = np.random.default_rng(0)
+
+
+def whole_numbers(*shape, dtype=np.float32):
+    """Their products and sums are exact in any order."""
+    return rng.integers(-3, 4, shape).astype(dtype)
+
+
+def products(fn, *args):
+    return [nest for kernel in fn.lower(*args).kernels for nest in kernel.nests if isinstance(nest, Product)]
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64, np.int32])
+@pytest.mark.parametrize(
+    ("m", "k", "n"),
+    [(9, 23, 23), (31, 5, 64), (700, 22, 13), (13, 3000, 22), (8, 700, 1100), (17, 600, 512), (131, 530, 200)],
+)
+@pytest.mark.parametrize("turned", ["", "a", "b"])
+def test_sizes_and_layouts(m, k, n, dtype, turned):
+    a, b = whole_numbers(m, k, dtype=dtype), whole_numbers(k, n, dtype=dtype)
+    stored = [x.T.copy() if name in turned else x for name, x in (("a", a), ("b", b))]
+    product = pt.function(lambda x, y: (x.T if "a" in turned else x) @ (y.T if "b" in turned else y))
+    np.testing.assert_array_equal(product(*stored).numpy(), a.astype(np.float64) @ b)
+
+
+def test_every_width_of_panel_with_named_sizes():
+    specs = [pt.Spec(shape, pt.float32) for shape in (("m", "k"), ("k", "n"))]
+    product = pt.function(lambda a, b: a @ b, signature=specs)
+    for n in [*range(0, 74), 129, 1000]:
+        a, b = whole_numbers(n % 19, 7 * n % 40), whole_numbers(7 * n % 40, n)
+        np.testing.assert_array_equal(product(a, b).numpy(), a @ b)
+
+
+def convolved(x, w, stride):
+    windows = np.lib.stride_tricks.sliding_window_view(np.pad(x, [(0, 0), (1, 1), (1, 1), (0, 0)]), (3, 3), (1, 2))
+    return windows[:, ::stride, ::stride], np.einsum("bhwcij,ijco->bhwo", windows[:, ::stride, ::stride], w)
+
+
+@pytest.mark.parametrize("batch", [9, "batch"])
+@pytest.mark.parametrize(("channels", "filters", "stride"), [(3, 28, 1), (70, 72, 2)])
+def test_a_convolution_reads_its_windows_where_they_lie(batch, channels, filters, stride):
+    x, w = whole_numbers(9, 13, 11, channels), whole_numbers(3, 3, channels, filters)
+
+    def both(x, w):
+        y, pull = pt.vjp(lambda w: pt.nn.conv2d(x, w, stride, padding=1), w)
+        return y, pull(y)[0]
+
+    compiled = pt.function(both, signature=[pt.Spec((batch, *x.shape[1:]), pt.float32), pt.Spec(w.shape, pt.float32)])
+    windows, expected = convolved(x, w, stride)
+    y, slope = compiled(x, w)
+    np.testing.assert_array_equal(y.numpy(), expected)
+    np.testing.assert_array_equal(slope.numpy(), np.einsum("bhwcij,bhwo->ijco", windows, expected))
+    assert all(nest.form.is_listed for nest in products(compiled, x, w))
+
+
+@pytest.mark.parametrize("k", [64, 1101])
+@pytest.mark.parametrize("scale", [1.0, 2.0**-65, 2.0**-130])
+def test_bfloat16_keeps_its_tiny_numbers(k, scale):
+    a = (whole_numbers(2, 50, k) * np.float32(scale)).astype(bfloat16)
+    b = (whole_numbers(2, k, 70) * np.float32(scale if scale > 2.0**-100 else 2.0**20)).astype(bfloat16)
+    expected = (a.astype(np.float64) @ b.astype(np.float64)).astype(np.float32).astype(bfloat16)
+    assert np.count_nonzero(expected) > expected.size // 2
+    np.testing.assert_array_equal(pt.function(pt.matmul)(a, b).numpy().view(np.uint16), expected.view(np.uint16))
+
+
+def test_a_tiny_bfloat16_changes_no_other_row():
+    a, b = (rng.standard_normal(shape).astype(bfloat16) for shape in ((64, 300), (300, 64)))
+    product = pt.function(pt.matmul)
+    before = product(a, b).numpy()
+    a[:, 0], b[0] = 0, 0
+    usual = product(a, b).numpy()
+    a[:, 0] = 1e-39
+    assert not np.array_equal(before, usual)
+    np.testing.assert_array_equal(product(a, b).numpy().view(np.uint16), usual.view(np.uint16))
+
+
+@pytest.mark.parametrize(("rows", "columns", "diagonal"), [(70, 70, 0), (150, 333, 40), (333, 150, -100), (90, 700, 0)])
+@pytest.mark.parametrize("is_finite", [True, False])
+def test_a_triangle_is_skipped_only_where_that_changes_nothing(rows, columns, diagonal, is_finite):
+    q, k, v = whole_numbers(3, rows, 20), whole_numbers(3, columns, 20), whole_numbers(3, columns, 70)
+    if not is_finite:
+        v[1, -1, 3], q[2, 0, 5] = np.inf, np.nan
+
+    def masked(xp, q, k, v):
+        seen = xp.arange(columns) <= xp.arange(rows)[:, None] + diagonal
+        scores = q @ k.mT
+        weights = xp.where(seen, scores * 2, 0)
+        return weights @ v, weights.mT @ q, xp.sum(weights, -1), xp.max(xp.where(seen, scores - 999, -500), -1)
+
+    compiled = pt.function(lambda *xs: masked(pt, *xs))
+    with np.errstate(all="ignore"):
+        for actual, expected in zip(compiled(q, k, v), masked(np, q, k, v), strict=True):
+            np.testing.assert_array_equal(actual.numpy(), expected)
+    assert all(nest.band for nest in products(compiled, q, k, v)[:1])
+
+
+def test_scores_that_are_returned_are_whole():
+    q = whole_numbers(200, 20)
+    scores, lower = pt.function(lambda q: (s := q @ q.T, pt.tril(s) @ q))(q)
+    np.testing.assert_array_equal(scores.numpy(), q @ q.T)
+    np.testing.assert_array_equal(lower.numpy(), np.tril(q @ q.T) @ q)
+
+
+def test_long_sums_in_order_have_the_same_bits_on_any_number_of_threads():
+    source = """
+        import hashlib, numpy as np, plait as pt
+        qkv = [pt.asarray(np.random.default_rng(n).standard_normal((3, 777, 16), np.float32)) for n in range(3)]
+        slopes = pt.function(pt.grad(lambda qkv: pt.sum(pt.nn.attention(*qkv, causal=True) ** 2)))(qkv)
+        print([hashlib.sha256(x.numpy().tobytes()).hexdigest() for x in slopes])
+    """
+    assert python(source, PLAIT_THREADS=1) == python(source, PLAIT_THREADS=2) == python(source, PLAIT_THREADS=5)
