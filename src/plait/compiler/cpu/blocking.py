@@ -5,12 +5,13 @@ from dataclasses import replace
 from plait.base import dims, expr
 from plait.base.dims import Var, estimate
 from plait.compiler.cpu import borders
-from plait.compiler.cpu.nests import Loops
+from plait.compiler.cpu.nests import PARALLEL_CYCLES, Loops
 from plait.compiler.cpu.target import Target
 
 _BLOCK = 4
 _SHORT_ROW = 12  # in vectors: up to here, folding the lanes is much of a reduction's work
 _LIGHT = 48  # the most that a point may cost, since compile time follows the copies
+_LONG = 2 * PARALLEL_CYCLES  # work enough to repay compiling the copies
 _WORTHWHILE = 0.8  # of the work before
 
 
@@ -50,16 +51,17 @@ def _side_by_side(nest: Loops, vector: Var, target: Target) -> Loops | None:
     if not outer or estimate(outer[-1].extent) < _BLOCK or stage.cost > _LIGHT * (1 if stage.over else 2):
         return None
     var = outer[-1]
-    if stage.is_guarded and borders.axis(stage) is not var:
+    if stage.is_guarded and borders.axis(stage) not in (var, vector):
         return None
-    shares_loads = _loads(nest, var, _BLOCK) <= 0.7 * _BLOCK * _loads(nest, var, 1) > 0
+    loads = _loads(nest, var, 1)
+    shares_loads = _loads(nest, var, _BLOCK) <= 0.7 * _BLOCK * loads > 0
     if vector in stage.over:
         is_short = estimate(vector.extent) <= _SHORT_ROW * nest.lanes
         return replace(nest, unroll=1, blocked=var, block=_BLOCK) if is_short or shares_loads else None
-    if shares_loads and (stage.over or _loads(nest, var, 1) >= 8):
-        unroll = min(nest.unroll, target.registers // 2 // _BLOCK) if stage.over else 1
-        return replace(nest, unroll=unroll, blocked=var, block=_BLOCK)
-    return None
+    if not shares_loads or not (stage.over or (loads >= 3 and nest.cycles > _LONG)):
+        return None
+    unroll = target.registers // 2 // _BLOCK if stage.over else 2 if loads < 8 else 1
+    return replace(nest, unroll=min(nest.unroll, unroll), blocked=var, block=_BLOCK)
 
 
 def _loads(nest: Loops, var: Var, steps: int) -> int:

@@ -30,9 +30,11 @@ def axis(stage: Stage) -> Var | None:
     return next((var for var in stage.axes[::-1] if any(var in dims.unknowns(edge) for edge in edges)), None)
 
 
-def least_margins(stage: Stage, var: Var, steps: int) -> list[Dim]:
-    """The least that the margins become in that many steps of `var` and in the loops of the reduction."""
-    last: dict[Var, Dim] = {var: var.dim + steps - 1} | {each: each.extent - 1 for each in stage.over}
+def least_margins(stage: Stage, steps: dict[Var, int]) -> list[Dim]:
+    """The least that the margins become in that many steps of some axes and in the loops of the reduction."""
+    last: dict[Var, Dim] = {var: var.dim + n - 1 for var, n in steps.items()} | {
+        each: each.extent - 1 for each in stage.over
+    }
     least = []
     for edge in _margins(stage.value):
         falling = {each: end for each, end in last.items() if dims.surely_at_most(dims.stride(edge, each) or 0, -1)}

@@ -73,19 +73,20 @@ class _LoopWriter:
 
     def _around_border(self, axes: Sequence[Var], ranges: Ranges, body: Callable[[], None]) -> None:
         """Take long steps with no guards wherever all of those would pass, and short ones elsewhere."""
-        e, f, var, (row,) = self.e, self.f, axes[0], self.rows
+        e, f, var, rows = self.e, self.f, axes[0], self.rows
         (start, stop), (long, short) = ranges[var], self._strides(var)
         position = f.variable("i64", start)
+        side_by_side = {self.nest.blocked: len(rows)} if self.nest.blocked else {}
         with f.repeat() as go_on_if:
             with f.repeat() as stay_inside_if, e.scope({var: (here := position.get())}):
                 margins = f.sub(f.sub(stop, here), long)
-                for margin in borders.least_margins(self.stage, var, long):
+                for margin in borders.least_margins(self.stage, side_by_side | {var: long}):
                     margins = f.op(f"or i64 {margins}, {e.index(margin)}")
                 stay_inside_if(f.compare("sge", margins, 0))
-                self.rows = [_Row(row.offset, borders.unguarded(row.value))]
+                self.rows = [_Row(row.offset, borders.unguarded(row.value)) for row in rows]
                 with self._taking(var, here, long):
                     self._loops(axes[1:], ranges, body)
-                self.rows = [row]
+                self.rows = rows
                 position.set(f.add(here, long))
             go_on_if(f.compare("slt", here := position.get(), stop))
             with self._taking(var, here, short, f.least(f.sub(stop, here), short) if short > 1 else None):
@@ -244,19 +245,18 @@ class _LoopWriter:
         vectors = totals[width]
         while width > min(totals):
             kind, width = vector(scalar, width), width // 2
-            vectors = [self._combine(*[f.part(kind, each, n, width) for n in (0, width)], width) for each in vectors]  # type: ignore[call-arg]
+            vectors = [self._combine(f.part(kind, v, 0, width), f.part(kind, v, width, width), width) for v in vectors]
             if width in totals:
                 vectors = [self._combine(a, b, width) for a, b in zip(vectors, totals[width], strict=True)]
-        # From here a vector holds `width` lanes of each of several rows.
+        # From here a vector of `count` lanes holds `width` of them for each of the rows that `held` names.
         count, held = width, [[row] for row in range(len(vectors))]
         while width > 1:
-            kind, width, is_paired = vector(scalar, count), width // 2, len(vectors) > 1
-            sides = (0, count) if is_paired else (0,)
+            kind, width = vector(scalar, count), width // 2
+            sides = (0, count) if len(vectors) > 1 else (0,)
             low = [side + start + n for start in range(0, count, 2 * width) for side in sides for n in range(width)]
+            high, count = [lane + width for lane in low], len(low)
             pairs = zip(vectors[::2], vectors[1::2] or ["poison"], strict=True)
-            halves = [[f.shuffle(kind, a, b, [n + shift for n in low]) for shift in (0, width)] for a, b in pairs]
-            vectors, count = [self._combine(a, b, len(low)) for a, b in halves], len(low)
-            if is_paired:
-                held = [[r for both in zip(a, b, strict=True) for r in both] for a, b in zip(held[::2], held[1::2])]  # noqa: B905
-        found = {row: (each, n) for each, rows in zip(vectors, held, strict=True) for n, row in enumerate(rows)}
+            vectors = [self._combine(f.shuffle(kind, a, b, low), f.shuffle(kind, a, b, high), count) for a, b in pairs]
+            held = [[*itertools.chain(*zip(*held[n : n + 2], strict=True))] for n in range(0, len(held), 2)]
+        found = {row: (each, lane) for each, rows in zip(vectors, held, strict=True) for lane, row in enumerate(rows)}
         return [f.part(vector(scalar, count), *found[row], 1) for row in range(len(found))]

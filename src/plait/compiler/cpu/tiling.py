@@ -121,4 +121,6 @@ def _rows_in_cache(nests: tuple[Nest, ...], rows: Dim, target: Target) -> int:
     row_bytes = max(1, max(map(tiled_bytes, nests)) // likely)
     if any(isinstance(nest, Product) for nest in nests):
         return target.l2_bytes // 2 // row_bytes
+    if len(nests) == 1:  # it crosses tiles, and passes nothing on: longer ones add to its partial result less often
+        return target.l2_bytes // 8 // row_bytes
     return max(target.l1_bytes // 2 // row_bytes, min(_ROWS_TO_HIDE_LATENCY, target.l2_bytes // 4 // row_bytes))

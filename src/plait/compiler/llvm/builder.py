@@ -100,7 +100,7 @@ class Function:
         if mask is None:
             self.do(f"store {kind} {value}, ptr {pointer}, align {_alignment(kind)}")
         elif mask == self.first_lanes(1, parts_of(kind)[1]):  # LLVM 22 would store a truncated lane at its old width
-            self.store(parts_of(kind)[0], self.part(kind, value, 0, 1), pointer)
+            self.store(parts_of(kind)[0], self.part(kind, str(value), 0, 1), pointer)
         else:
             arguments = (kind, value), (f"ptr align {_alignment(kind)}", pointer), (flags_for(kind), mask)
             self.call("void", f"llvm.masked.store.{mangled(kind)}.p0", *arguments)
