@@ -274,6 +274,25 @@ def where(p, x):
     p.apply("where", lambda xp, c, a, b: xp.where(c, a, b), flags, x, p.partner(x))
 
 
+@op(3)
+def triangle(p, x):
+    """A mask made of indices, often between two products as in attention."""
+    if is_between := p.chance(0.6):
+        matmul(p, x)
+        x = p.items[-1]
+    require(x.ndim >= 2 and x.dtype != BOOL)
+    diagonal, fill = p.pick([0, 0, 1, -1, 20, -70]), p.pick([0, 0, 0, 1])
+    compare = p.pick([operator.le, operator.le, operator.lt, operator.ge])
+
+    def run(xp, a):
+        seen = compare(xp.arange(a.shape[-1]), xp.arange(a.shape[-2])[:, None] + diagonal)
+        return xp.where(seen, a, xp.full((), fill, dtype=a.dtype))
+
+    y = p.apply(f"triangle {compare.__name__} {diagonal} {fill}", run, p.whole(x))
+    if is_between:
+        p.pick([matmul, matmul, total, extreme])(p, y)
+
+
 @op(3, is_smooth=False)
 def astype(p, x):
     dtype = p.pick(DTYPES)
@@ -515,11 +534,12 @@ def convolve(p, x):
         axes = (0, 3) if x.ndim == 2 else p.pick([0, 3])
         x = p.apply(f"expand_dims {axes}", lambda xp, a: xp.expand_dims(a, axis=axes), x)
     size, stride, dilation = p.pick([1, 2, 3]), p.pick([1, 1, 2]), p.pick([1, 1, 2])
-    reach, channels = (size - 1) * dilation + 1, p.pick([1, 5, 32])
+    reach, channels, margin = (size - 1) * dilation + 1, p.pick([1, 5, 32, 70]), p.pick([0, 1])
     require(x.ndim == 4 and all(isinstance(n, int) for n in x.shape[1:]) and min(x.shape[1:3]) >= reach)
     require(x.shape[3] and max(array.size for array in x.arrays) * size * size * channels < 3e6)
 
     def convolved(a, w):
+        a = np.pad(a, [(0, 0), (margin, margin), (margin, margin), (0, 0)])
         windows = np.lib.stride_tricks.sliding_window_view(a, (reach, reach), (1, 2))
         return np.einsum("nhwcij,ijcf->nhwf", windows[:, ::stride, ::stride, :, ::dilation, ::dilation], w) + 0
 
@@ -528,9 +548,9 @@ def convolve(p, x):
             _require_exact(a, w, total=convolved)
         return convolved(a, w)
 
-    run = _either(lambda a, w: pt.nn.conv2d(a, w, stride, "valid", dilation), reference)
+    run = _either(lambda a, w: pt.nn.conv2d(a, w, stride, margin, dilation), reference)
     weights = p.whole(p.input((size, size, x.shape[3], channels), x.dtype))
-    p.apply(f"conv2d {stride} {dilation}", run, p.whole(x), weights)
+    p.apply(f"conv2d {stride} {margin} {dilation}", run, p.whole(x), weights)
 
 
 @op(2)
