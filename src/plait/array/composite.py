@@ -6,7 +6,7 @@ handler whole: a device can then run it as one kernel, and autodiff can record i
 
 import functools
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple, TypeAlias, TypeVar, cast
 
 import numpy as np
 
@@ -39,11 +39,11 @@ class _Traced(NamedTuple):
     """Makes the result from several outputs. None if it is one tensor."""
 
 
-class _ShortCut(NamedTuple):
-    run: Callable[..., Any]
-    device: Handler
-    spec: Any
-    """None if there are several results, and then `run` gives them as tensors."""
+_ShortCut: TypeAlias = tuple[Callable[..., Any], Handler, Any]
+"""A function of payloads, its device, and its result's spec; or None if there are several, which it gives as tensors.
+
+A plain tuple, since Python unpacks a named one far more slowly.
+"""
 
 
 class Composite:
@@ -121,7 +121,7 @@ class Composite:
             return
         if direct := device.prepare(graph):
             direct = _packing(direct, device, specs, pack) if pack else direct
-            found = _ShortCut(direct, device, None if pack else specs[0])
+            found = direct, device, None if pack else specs[0]
             may_queue = not (pack or graph.has_effect or device.wraps) and all(map(_cannot_fail, graph.nodes))
             self.sited.put((key, active[SITE]), (found, may_queue))
             if active[SITE] == PLAIN[SITE] and is_local:

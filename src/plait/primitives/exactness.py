@@ -1,14 +1,16 @@
 """Which ops give the same bits through NumPy as compiled, so that either may stand in for the other unseen."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
-from plait.base import dims, dtypes
-from plait.core import scope
+import numpy as np
+
+from plait.base import dtypes
+from plait.base.loops import Loops, Source, Write, loop_over
 from plait.core.graph import Graph, Node
 from plait.core.op import Op
-from plait.core.trace import trace
-from plait.core.value import Value
-from plait.primitives import assembly, casts, indexing, logic, reductions, views
+from plait.core.spec import Spec
+from plait.primitives import assembly, casts, indexing, logic, reductions
 from plait.primitives.arithmetic import (
     absolute,
     add,
@@ -20,20 +22,25 @@ from plait.primitives.arithmetic import (
     multiply,
     negative,
     round_even,
+    scale,
     sign,
     sqrt,
     stop_gradient,
     subtract,
     trunc,
+    unscale,
 )
+from plait.primitives.casts import cast, cast_expr
 from plait.primitives.division import floor_divide, remainder
+from plait.primitives.reductions import reduce_sum
 from plait.primitives.transcendental import nextafter
 
-_SHORT = 256
+_SHORT, _ZERO = 256, np.zeros(())
 
 _ON_COMPLEX = {add, subtract, negative, multiply, divide, stop_gradient, logic.where, assembly.concat, assembly.place}
 _ON_FLOATS = _ON_COMPLEX | {
     *(absolute, sign, sqrt, floor, ceil, trunc, round_even, maximum, minimum, floor_divide, remainder, nextafter),
+    *(scale, unscale),
     *(logic.equal, logic.not_equal, logic.less, logic.less_equal, casts.cast, casts.bitcast, indexing.gather),
     *(reductions.reduce_max, reductions.reduce_min),
 }
@@ -55,34 +62,37 @@ def made_exact(graph: Graph) -> Graph:
     """For a graph whose nodes all can be. A short sum is exact once the order of its terms is fixed."""
     if not any(map(_is_short_sum, graph.nodes)):
         return graph
-
-    def replay(*inputs: Value) -> list[Value]:
-        new = dict(zip(graph.inputs, inputs, strict=True))
-        for node in graph.nodes:
-            apply = _IN_ORDER[node.op] if _is_short_sum(node) else node.op
-            results = node.op.unpacked(apply(*[new[value] for value in node.inputs], **node.attrs))
-            new.update(zip(node.outputs, results, strict=True))
-        return [new[value] for value in graph.outputs]
-
-    with scope.changed(**scope.PLAIN._asdict()):
-        return trace(replay, [value.spec for value in graph.inputs], records_lines=False)[0]
+    return graph.replace(
+        nodes=[replace(node, op=_sum_in_order) if _is_short_sum(node) else node for node in graph.nodes]
+    )
 
 
 def _is_short_sum(node: Node) -> bool:
-    return node.op in _IN_ORDER and (x := node.inputs[0].spec).dtype.kind == "float" and 0 < x.size <= _SHORT
+    return node.op is reduce_sum and (x := node.inputs[0].spec).dtype.kind == "float" and 0 < x.size <= _SHORT
 
 
-def _running_sum(x: Value, axis: int) -> Value:
-    """In float64, where both NumPy and compiled code add one term after another."""
-    return casts.as_dtype(reductions.cumulative_sum(casts.as_dtype(x, dtypes.float64), axis=axis), x.dtype)
+def _bind_sum(x: Spec | np.ndarray, axes: tuple[int, ...]) -> Callable[[np.ndarray], np.ndarray]:
+    kept, dtype, accumulate = (
+        [axis for axis in range(x.ndim) if axis not in axes],
+        dtypes.as_dtype(x.dtype),
+        np.add.accumulate,
+    )
+    order, shape = (*kept, *sorted(axes)), (*[x.shape[axis] for axis in kept], -1)
+    narrow = cast.bound(Spec((), dtypes.float64), dtype=dtype)
+    # A sum starts from 0.0, so it is never -0.0.
+    return lambda x: narrow(np.asarray(accumulate(x.transpose(order).reshape(shape), -1, _ZERO.dtype)[..., -1] + _ZERO))
 
 
-def _sum(x: Value, axes: tuple[int, ...]) -> Value:
-    kept = [axis for axis in range(x.ndim) if axis not in axes]
-    shape, count = tuple(x.shape[axis] for axis in kept), dims.product(x.shape[axis] for axis in axes)
-    rows = views.reshaped(views.transposed(casts.as_dtype(x, dtypes.float64), (*kept, *axes)), (*shape, count))
-    last = views.sliced(_running_sum(rows, len(kept)), len(kept), count - 1, 1)
-    return casts.as_dtype(views.reshaped(last, shape) + 0, x.dtype)  # a sum starts from 0.0, so it is never -0.0
+def _sum_loops(x: Source, axes: tuple[int, ...]) -> Loops:
+    """As updates, which unlike the terms of a reduction are never reordered."""
+    variables, index = loop_over(x.shape)
+    target, shape = (tuple(item for axis, item in enumerate(items) if axis not in axes) for items in (index, x.shape))
+    term = cast_expr(x(index), dtypes.float64)
+    writes = [Write(*loop_over(shape), term.like(0)), Write(variables, target, term, "add", update=True)]
+    return Loops(dtypes.float64, writes, lambda total: cast_expr(total, x.dtype))
 
 
-_IN_ORDER: dict[Op, Callable[..., Value]] = {reductions.reduce_sum: _sum, reductions.cumulative_sum: _running_sum}
+# One term after another, in float64.
+_sum_in_order = Op(
+    "sum_in_order", reduce_sum.infer, lambda x, axes: _bind_sum(x, axes)(x), bind=_bind_sum, loops=_sum_loops
+)
