@@ -188,3 +188,16 @@ def test_ties_share_the_gradient_of_a_sort(run):
     shares = [[8, 1.5, 8, 1.5, 32, 8], [2, 22, 8, 22, 4, 1]]
     assert run(lambda x: pt.vjp(pt.sort, x)[1](pt.stack([weights] * 2))[0])(x).tolist() == shares
     assert run(lambda x: pt.jvp(pt.sort, [x], [weights])[1])(x[1]).tolist() == [32, 1, 12, 4, 5, 5]
+
+
+def test_assignments_into_a_tensor():
+    def loss(x, y):
+        z = x * x
+        z[0], z[1:, ::2], z[2, 1] = y, x[:2, 1:] * y[:2], 5
+        z[:2, 1], z[A([2, 2]), 0] = y[0] * y[1], y[1:]
+        fresh = pt.zeros((2, 3), dtype=x.dtype)
+        fresh[1] = z[0] * z[2]
+        return pt.sum(z**2) + pt.sum(fresh**2)
+
+    rng = np.random.default_rng(0)
+    pt.testing.check_grads(loss, rng.standard_normal((3, 3)), rng.standard_normal(3), order=2)

@@ -22,17 +22,18 @@ from plait.array.convert import (
 from plait.array.creation import full, positions
 from plait.array.elementwise import astype, minimum, where
 from plait.array.manipulation import broadcast_to, permute_dims, reshape
-from plait.array.tensor import Tensor, blank_tensor, unshared
+from plait.array.tensor import Tensor, blank_tensor
 from plait.base import dims, dtypes
 from plait.base.dims import Dim, Poly, Shape
 from plait.base.errors import Error, InvalidArgument, OutOfRange
 from plait.base.ownership import ALONE, references
 from plait.core import dispatch
+from plait.core.handler import Handler
 from plait.core.op import Op
 from plait.core.scope import PLAIN, ROUTE, Scope, current
 from plait.core.value import Value
 from plait.devices.cpu import buffers
-from plait.devices.cpu.device import Cpu
+from plait.devices.cpu.device import Cpu, write_at
 from plait.primitives import assembly, indexing, views
 
 _BASIC = {int, slice, type(None), type(...)}
@@ -296,9 +297,9 @@ def plan_update(x: Tensor, key: Any, new: Operand) -> Update | HostUpdate:
     old = x._value
     # A scalar through a large mask is a `where`, which has no branches to mispredict.
     is_choice = type(key) is Tensor and key._value.spec.size >= _MANY_INDICES and isinstance(new, SCALARS)
-    if not is_choice and old.handler is old.spec.device and (host_key := _host_key(old, key)) is not None:
+    if not is_choice and (host_key := _host_key(old, key)) is not None:
         value = paired(x, new)[1]._value
-        if value.spec.dtype is old.spec.dtype and value.handler is old.handler:
+        if value.spec.dtype is old.spec.dtype and value.spec.device is old.spec.device:
             return HostUpdate(key, value, host_key)
     return _plan_primitive(x, key, new)
 
@@ -319,19 +320,22 @@ def _plan_primitive(x: Tensor, key: Any, new: Operand) -> Update:
     return Update(assembly.place, [part], chosen.attrs, shape)
 
 
+def highest(first: Value, second: Value) -> Handler:
+    return first.handler if first.handler.level >= second.handler.level else second.handler
+
+
 def apply_update(old: Value, update: Update | HostUpdate, is_alone: bool) -> Value:
     """The updated value. If nothing else holds `old`, that may be `old` itself, changed in place."""
     if isinstance(update, HostUpdate):
+        key, new, host_key = update
         array = old.payload
-        is_free = is_alone and references(array) == ALONE + 1 and buffers.is_own(array)
-        result = old if is_free else unshared(old)
-        source = update.new.payload
-        try:  # NumPy writes nothing unless the whole key is good
-            is_ready = source.flags.c_contiguous or _BASIC.issuperset(map(type, update.host_key))
-            result.payload[update.host_key] = source if is_ready else np.asarray(source, order="C")
+        is_free = is_alone and old.handler is new.handler is old.spec.device and references(array) == ALONE + 1
+        if is_free and buffers.is_own(array):
+            if write_at(array, host_key, new.payload):
+                return old
+        elif (result := highest(old, new).put(old, host_key, new)) is not None:
             return result
-        except (IndexError, TypeError, ValueError):
-            update, is_alone = _plan_primitive(Tensor(old), update.key, Tensor(update.new)), False  # names the fault
+        update, is_alone = _plan_primitive(Tensor(old), key, Tensor(new)), False  # which names any fault
     device = old.spec.device
     is_plain = dispatch.is_direct(old) and all(value.handler is device for value in (old, *update.rest))
     if (

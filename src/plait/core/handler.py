@@ -39,6 +39,10 @@ class Handler:
         """`value[key]` for a key of NumPy's, with no graph. None if it cannot, or if the key may be bad."""
         return None
 
+    def put(self, value: Value, key: tuple[Any, ...], new: Value) -> Value | None:
+        """Like `pick`: a copy of the value with `new`, which has its dtype, at the key."""
+        return None
+
     def to_numpy(self, value: Value) -> np.ndarray:
         """The contents on the host. The caller must not write to them."""
         raise NotImplementedError

@@ -6,7 +6,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from plait.array.indexing import planned
+from plait.array.indexing import apply_update, highest, plan_update, planned, selected
+from plait.array.tensor import Tensor
 from plait.base import dims, dtypes
 from plait.base.builtin import allocator
 from plait.base.cache import Cache
@@ -15,6 +16,7 @@ from plait.core import dispatch, scope
 from plait.core.graph import Graph, Node
 from plait.core.handler import Attrs, Transform, Values
 from plait.core.op import Op
+from plait.core.scope import blamed, current
 from plait.core.spec import Spec
 from plait.core.trace import Trace
 from plait.core.value import Value, full
@@ -54,13 +56,19 @@ def _pooled(value: Value) -> Value:
 
 
 def _line() -> str | None:
-    active = scope.current()
+    active = current()
     is_shown = active.trace.records_lines if active.trace else active.observer is not None
-    return scope.blamed() or (user_line() if is_shown else None)
+    return blamed() or (user_line() if is_shown else None)
 
 
 def _excerpt(spec: Spec, key: tuple[Any, ...], cotangents: Sequence[Value]) -> list[Excerpt]:
     return [Excerpt(spec, key, cotangents[0])]
+
+
+def _take_back(key: tuple[Any, ...], wants_rest: bool, wants_part: bool, cotangents: Sequence[Any]) -> Tangents:
+    (whole,) = cotangents
+    rest = apply_update(whole, plan_update(Tensor(whole), key, 0), False) if wants_rest else None
+    return rest, selected(whole, key) if wants_part else None
 
 
 def _in_zeros(excerpt: Excerpt) -> Value | None:
@@ -155,6 +163,15 @@ class Tape(Transform):
         self._entries.append(([value.number], [watched.number], partial(_excerpt, value.spec, key), None))
         return watched
 
+    def put(self, value: Value, key: tuple[Any, ...], new: Value) -> Value | None:
+        old, part = self.unwrap(value), self.unwrap(new)
+        place = None if np.ndarray in map(type, key) else old.handler.pick(old, key)
+        if place is None or (part is not new and place.shape != part.shape):  # the pull would have to sum or choose
+            return None
+        result = highest(old, part).put(old, key, part)
+        pull = partial(_take_back, key, old is not value, part is not new)
+        return None if result is None else self.record((value, new), (result,), pull)[0]
+
     def is_differentiated(self, value: Value) -> bool:
         return self.is_open or value.payload.handler.is_differentiated(value.payload)
 
@@ -180,7 +197,7 @@ class Tape(Transform):
         is_whole = bool(in_parts) and in_parts.isdisjoint(map(self._number, outputs))
 
         def gather(numbers: Sequence[int | None], terms: Sequence[Any]) -> None:
-            for number, term in zip(numbers, terms, strict=True):
+            for number, term in zip(numbers, terms):  # noqa: B905
                 if number is None or term is None:
                     continue
                 total = totals.get(number)
@@ -202,7 +219,8 @@ class Tape(Transform):
                 arriving.append(cotangent := take(number, None))
                 if cotangent is not None:
                     is_reached = True
-                    own.pop(number, None)
+                    if own:
+                        own.pop(number, None)
             if not is_reached:
                 continue
             if line is None:

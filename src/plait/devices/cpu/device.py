@@ -88,6 +88,12 @@ class Cpu(Device):
             return None
         return self.from_numpy(chosen) if chosen.size else None  # else NumPy may not have checked the indices
 
+    def put(self, value: Value, key: tuple[Any, ...], new: Value) -> Value | None:
+        if not value.handler is new.handler is self:
+            return None
+        result = self.compact(value)
+        return result if write_at(result.payload, key, new.payload) else None
+
     def execute(self, op: Op, inputs: Sequence[Value], attrs: Attrs) -> Values:
         given = [value.spec for value in inputs]
         key = op, *given, *attrs.items(), *map(type, attrs.values())
@@ -179,6 +185,16 @@ class Cpu(Device):
 
 def discover(context: Context) -> list[Device]:
     return [Cpu(0, context)]
+
+
+def write_at(array: np.ndarray, key: tuple[Any, ...], new: np.ndarray) -> bool:
+    """`array[key] = new`. Says whether the whole key was good; if not, nothing is written."""
+    is_ready = new.flags.c_contiguous or np.ndarray not in map(type, key)  # the last write to a place must win
+    try:
+        array[key] = new if is_ready else np.asarray(new, order="C")
+    except (IndexError, TypeError, ValueError):
+        return False
+    return True
 
 
 def can_compile(graph: Graph) -> bool:

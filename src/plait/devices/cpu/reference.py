@@ -39,7 +39,7 @@ def as_array(result: Any) -> np.ndarray:
 
 def straight_line(graph: Graph) -> Callable[..., Any]:
     """A function from arrays to the graph's one output, or to a tuple of its outputs."""
-    graph = simplify(graph)
+    graph = simplify(graph) if len(graph.nodes) > 2 else graph  # each new shape pays for it
     source = Source(quiet=quiet, as_array=as_array, asarray=np.asarray)
     names = {value: f"x{n}" for n, value in enumerate(graph.inputs)}
     parameters = list(names.values())
