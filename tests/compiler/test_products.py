@@ -111,6 +111,12 @@ def test_scores_that_are_returned_are_whole():
     np.testing.assert_array_equal(lower.numpy(), np.tril(q @ q.T) @ q)
 
 
+def test_a_known_constant_is_still_written_for_the_reader_that_loads_it():
+    x, v = whole_numbers(150, 200), whole_numbers(3, 200)
+    seen = pt.function(lambda x, v: pt.where(pt.arange(200) <= pt.arange(150)[:, None], x @ x.T @ x, 1) @ v.T)
+    np.testing.assert_array_equal(seen(x, v).numpy(), np.where(np.tri(150, 200, dtype=bool), x @ x.T @ x, 1) @ v.T)
+
+
 def test_long_sums_in_order_have_the_same_bits_on_any_number_of_threads():
     source = """
         import hashlib, numpy as np, plait as pt

@@ -94,7 +94,9 @@ class _Finder:
     def follow_needs(self, nest: Nest) -> None:
         """Let the nest leave out the part of its result that every reader ignores."""
         stage, readers = nest.stage, self.readers[nest.stage.out]
-        if stage.out in self.kept or not readers or not all(isinstance(reader, Loops) for reader in readers):
+        if stage.out in self.kept or stage.out in self.constants:  # a reader may still load what it knows
+            return
+        if not readers or not all(isinstance(reader, Loops) for reader in readers):
             return
         wanted: set[Dim | None] = set()
         for reader in readers:
