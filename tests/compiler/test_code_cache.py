@@ -140,7 +140,7 @@ def test_mapped_code_cannot_be_written_and_goes_with_its_library():
 
     module = Module()
     module.function("nothing", [])
-    library = target.host().unit(module, ["nothing"]).code.link()
+    library = target.host().unit(module, ["nothing"]).code().link()
     assert permissions(address := library.addresses["nothing"]) == ["r-xp"]
     del library
     assert permissions(address) != ["r-xp"]

@@ -84,7 +84,7 @@ def _scheduler():
             with f.loop(0, "%threads") as thread:
                 f.store("i64", thread, "@thread")
                 f.call("i32", "swapcontext", ("ptr", "@main"), ("ptr", f.at("@contexts", f.mul(thread, _CONTEXT))))
-    library = host().unit(m, ["grid", *_INTRINSICS.values()]).code.link({n: a.ctypes.data for n, a in memory.items()})
+    library = host().unit(m, ["grid", *_INTRINSICS.values()]).code().link({n: a.ctypes.data for n, a in memory.items()})
     grid = ctypes.PYFUNCTYPE(None, *[ctypes.c_int64] * 5)(library.keep_forever().addresses["grid"])
     return grid, {name: library.addresses[name] for name in _INTRINSICS.values()}, memory
 

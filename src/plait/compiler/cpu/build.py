@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 import llvmlite
 from msgspec import msgpack
 
+from plait.base import collector
 from plait.base.cache import cached_property
 from plait.base.dims import Shape
 from plait.compiler import fingerprint
@@ -42,11 +43,15 @@ class Build:
         key = source and graph and f"{source} {settings} {graph}"
         if key and (found := disk_cache.read(key)):
             return msgpack.decode(found, type=Binary)
-        compiled = self.passes()
-        binary, self.host_steps = compiled.binary(), compiled.lowered.host_steps
+        with collector.paused():
+            binary, self.host_steps = self._compile()
         if key and fingerprint.of_source():  # the passes may have been imported only now
             disk_cache.write(key, msgpack.encode(binary))
         return binary
+
+    def _compile(self) -> tuple[Binary, list[HostStep]]:
+        compiled = self.passes()
+        return compiled.binary(), compiled.lowered.host_steps
 
     @cached_property
     def host_steps(self) -> list[HostStep]:

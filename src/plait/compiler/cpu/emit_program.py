@@ -6,6 +6,7 @@ The host function gets a position in the program's `host_steps`, and the address
 symbols' sizes.
 """
 
+from collections import Counter
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
@@ -21,10 +22,13 @@ from plait.compiler.cpu.tiling import Kernel
 from plait.compiler.llvm.builder import Function, Int, Module
 from plait.compiler.llvm.expressions import Emitter, memory_type
 from plait.compiler.llvm.jit import Unit
+from plait.compiler.llvm.pieces import lines_of
 from plait.compiler.program import PASSED, Branch, Buffer, HostStep, LibraryCall, Loop, Program, Raise, Step, all_steps
 
 _STACK_BYTES = 1 << 13
 _POLL_CYCLES = 50_000_000
+_LONG_LINES = 100
+_CYCLES_TO_HIDE_A_LINE = 100
 
 
 @dataclass(frozen=True)
@@ -32,6 +36,8 @@ class Emitted:
     module: Module
     imports: dict[str, Unit]
     arena_bytes: Dim
+    hasty: set[str]
+    """The long functions that only call others, and whose own time is lost beside that of those."""
 
 
 def emit(program: Program, target: Target, threads: int) -> Emitted:
@@ -48,6 +54,14 @@ def _cycles_in_call(steps: list[Step]) -> Dim:
     nests = [nest for step in all_steps(steps) if isinstance(step, Kernel) for nest in step.nests]
     rates = [max(1, 64 * nest.cycles // max(1, dims.estimate(nest.stage.points))) for nest in nests]
     return 20 * (len(nests) + 1) + dims.offset([nest.stage.points for nest in nests], rates) // 64
+
+
+def _least_work(kernel: Kernel) -> tuple[int, int]:
+    """Its cycles and the passes that it makes through its nests, if every symbol turns out to be 1."""
+    points = [(nest.cycles, nest.stage.points) for nest in kernel.nests]
+    cycles = sum(likely * dims.small_estimate(each, 1) // max(1, dims.estimate(each)) for likely, each in points)
+    rows, tile, chunks = (dims.small_estimate(size, 1) for size in (kernel.rows, kernel.tile, kernel.chunks))
+    return cycles, max(1, -(-rows // tile), chunks)
 
 
 def _plan_scratch(kernel: Kernel) -> tuple[memory.Arena, Dim]:
@@ -83,6 +97,8 @@ class _Writer:
         scratch = {size * (1 if kernel.chunks == 1 else threads): None for kernel, (_, size) in self.scratch.items()}
         self.size = memory.ALIGNMENT + self.arena.size + dims.ceiling(scratch)
         self.functions: dict[Hashable, str] = {}
+        self.work: Counter[Function] = Counter()
+        """The least that is done in one pass through the lines of each function that calls stages."""
         self.imports: dict[str, Unit] = {}
         self.requests = {step: n for n, step in enumerate(program.host_steps)}
 
@@ -106,7 +122,15 @@ class _Writer:
         self._block(f, program.steps)
         f.store("i8", 1, arena)
         f.leave("i1 1")
-        return Emitted(self.module, self.imports, 0 if on_stack else self.size)
+        return Emitted(self.module, self.imports, 0 if on_stack else self.size, self._hasty())
+
+    def _hasty(self) -> set[str]:
+        has_loops = len(self.symbols) > len(self.program.symbols)  # whose trips may each do little
+        return {
+            f.name
+            for f, cycles in self.work.items()
+            if _LONG_LINES <= lines_of(f) <= cycles // _CYCLES_TO_HIDE_A_LINE and not (has_loops and f.name == "entry")
+        }
 
     def _slot(self, f: Function, symbol: Symbol) -> str:
         return f.at("%frame", 2 + self.symbols.index(symbol), "i64")
@@ -177,10 +201,13 @@ class _Writer:
             f.leave("i1 0")
 
     def _launch(self, e: Emitter, kernel: Kernel) -> None:
+        cycles, tiles = _least_work(kernel)
+        self.work[e.f] += cycles // (tiles if kernel.chunks == 1 else 1)
         if kernel.chunks == 1:
             return self._chunk(e, kernel, 0, 0)
         name = f"kernel{len(self.module.functions)}"
         body = self.module.function(name, ["ptr %frame", "i64 %chunk", "i64 %thread"], flags="internal")
+        self.work[body] = cycles // tiles
         self._chunk(self._emitter(body), kernel, "%chunk", "%thread")
         pointers = [("ptr", value) for value in (e.f.load("ptr", "%arguments"), f"@{name}", "%frame")]
         e.f.call("void", "parallel", *pointers, ("i64", e.index(kernel.chunks)))

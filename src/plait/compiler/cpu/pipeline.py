@@ -58,7 +58,7 @@ class Compiled:
         is_open_ended = bool(program.symbols) or any(isinstance(step, Loop) for step in all_steps(program.steps))
         positions = {buffer: n for n, buffer in enumerate(program.inputs)}
         return Binary(
-            self._target.unit(emitted.module, ["entry"], imports).code,
+            self._target.unit(emitted.module, ["entry"], imports, emitted.hasty).code(self._threads),
             tuple(map(label, program.symbols)),
             size if isinstance(size := emitted.arena_bytes, int) else Size.of(size),
             tuple(buffer.overwrites and positions[buffer.overwrites] for buffer in program.outputs),

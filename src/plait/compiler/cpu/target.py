@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from functools import cache
 from itertools import takewhile
@@ -15,6 +15,7 @@ from plait.base.dtypes import DType
 from plait.base.errors import InvalidArgument
 from plait.compiler.llvm import disk_cache, jit
 from plait.compiler.llvm.builder import Module
+from plait.compiler.llvm.pieces import cut
 
 LINE_BYTES = 64
 
@@ -60,14 +61,19 @@ class Target:
         """Whether it has stores that go past the caches, and that a locked instruction puts in order."""
         return self.triple.startswith("x86")
 
-    def source(self, module: Module) -> str:
+    @property
+    def _attributes(self) -> str:
         bits = 8 * self.vector_bytes
-        return module.text(
-            f'"prefer-vector-width"="{bits}" "min-legal-vector-width"="{bits}" "probe-stack"="inline-asm"'
-        )
+        return f'"prefer-vector-width"="{bits}" "min-legal-vector-width"="{bits}" "probe-stack"="inline-asm"'
 
-    def unit(self, module: Module, exports: list[str], imports: Mapping[str, jit.Unit] = {}) -> jit.Unit:
-        return jit.Unit(self.source(module), (self.triple, self.cpu, self.features), exports, imports)
+    def source(self, module: Module) -> str:
+        return module.text(self._attributes)
+
+    def unit(
+        self, module: Module, exports: list[str], imports: Mapping[str, jit.Unit] = {}, hasty: Collection[str] = ()
+    ) -> jit.Unit:
+        jobs = [jit.Job(self.triple, self.cpu, self.features, *piece) for piece in cut(module, self._attributes, hasty)]
+        return jit.Unit(jobs, exports, imports)
 
     def routines(self, module: Module, exports: list[str], imports: Mapping[str, jit.Unit] = {}) -> dict[str, jit.Unit]:
         """Functions that all programs share, in the form in which they import them."""

@@ -3,27 +3,49 @@
 import weakref
 from collections.abc import Mapping, Sequence
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import llvmlite
 from msgspec import Struct
 
 from plait.base.builtin import keep_forever
-from plait.base.cache import cached_property
 from plait.compiler.llvm import disk_cache, elf
 
 loaded: "weakref.WeakSet[Library]" = weakref.WeakSet()
 
 
+class Job(NamedTuple):
+    triple: str
+    cpu: str
+    features: str
+    ir: str
+    is_hasty: bool = False
+    is_assembly: bool = False
+
+    @property
+    def cost(self) -> int:
+        return len(self.ir) // (5 if self.is_hasty else 1)
+
+    @property
+    def key(self) -> str:
+        return "\n".join(map(str, (llvmlite.__version__, *self)))
+
+
 def translate(ir: str, triple: str, cpu: str, features: str = "", assembly: bool = False) -> bytes:
     """An object file, or assembly text."""
+    job = Job(triple, cpu, features, ir, is_assembly=assembly)
+    return _translate_all([job], 1)[job]
 
-    def make() -> bytes:
+
+def _translate_all(jobs: Sequence[Job], threads: int) -> dict[Job, bytes]:
+    found = {job: code for job in jobs if (code := disk_cache.read(job.key)) is not None}
+    if missing := [job for job in jobs if job not in found]:
         from plait.compiler.llvm import backend
 
-        return backend.generate(ir, triple, cpu, features, assembly)
-
-    return disk_cache.cached("\n".join([llvmlite.__version__, triple, cpu, features, str(assembly), ir]), make)
+        for job, code in zip(missing, backend.generate(missing, threads), strict=True):
+            disk_cache.write(job.key, code)
+            found[job] = code
+    return found
 
 
 class Code(Struct, frozen=True, array_like=True):
@@ -41,19 +63,25 @@ class Code(Struct, frozen=True, array_like=True):
 class Unit:
     """IR that is translated when its code is first needed. `imports` has the unit of each routine that it calls."""
 
-    def __init__(
-        self, ir: str, machine: tuple[str, str, str], exports: Sequence[str], imports: "Mapping[str, Unit]"
-    ) -> None:
-        self._ir, self._machine, self._exports = ir, machine, tuple(exports)
-        self._shared = list(dict.fromkeys(imports.values()))
+    def __init__(self, jobs: Sequence[Job], exports: Sequence[str], imports: "Mapping[str, Unit]") -> None:
+        self._jobs, self._exports, self._shared = jobs, tuple(exports), list(dict.fromkeys(imports.values()))
+        self._code: Code | None = None
 
-    @cached_property
-    def code(self) -> Code:
-        return Code((translate(self._ir, *self._machine),), self._exports, tuple(unit.code for unit in self._shared))
+    def code(self, threads: int = 1) -> Code:
+        return self._code or self._assemble(_translate_all(list(dict.fromkeys(self._needed())), threads))
+
+    def _needed(self) -> list[Job]:
+        return [] if self._code else [*self._jobs, *[job for unit in self._shared for job in unit._needed()]]
+
+    def _assemble(self, objects: Mapping[Job, bytes]) -> Code:
+        if self._code is None:
+            shared = tuple(unit._assemble(objects) for unit in self._shared)
+            self._code = Code(tuple(objects[job] for job in self._jobs), self._exports, shared)
+        return self._code
 
     def address(self, name: str) -> int:
         """Of a routine that programs share."""
-        return _linked_once(self.code)[name]
+        return _linked_once(self.code())[name]
 
 
 @cache
