@@ -1,8 +1,10 @@
 """Code that is kept by its graph: a later process skips the compiler, and never gets code that is out of date."""
 
+import gc
 import platform
 import shutil
 import sys
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +17,7 @@ from plait.compiler import fingerprint
 from plait.compiler.cpu import target
 from plait.compiler.cpu.binary import Size, label
 from plait.compiler.cpu.build import Build
-from plait.compiler.llvm import elf
+from plait.compiler.llvm import backend, elf
 from plait.compiler.llvm.builder import Module
 from plait.core.value import PRIMITIVES
 
@@ -122,14 +124,25 @@ def test_a_stored_size_has_the_value_of_the_dimension():
         assert Size.of(dim).at(dict(zip(map(label, symbols), values, strict=True))) == expected
 
 
-def test_llvm_links_what_cannot_be_mapped(monkeypatch):
+def test_a_long_program_is_translated_in_pieces_that_either_linker_can_join(monkeypatch):
     def refuse(*_):
         raise elf.Unsupported
 
-    x = np.random.default_rng(0).standard_normal((90, 90), np.float32)
-    mapped = pt.function(lambda x: pt.tanh(x @ x))(x).numpy()
-    monkeypatch.setattr(elf, "load", refuse)
-    assert np.array_equal(pt.function(lambda x: pt.tanh(x @ x))(x).numpy(), mapped)
+    def program(xp, x):
+        for n in range(1, 40):
+            x = xp.tanh(xp.roll(x, n, axis=0) - xp.mean(x, axis=0))
+        return x
+
+    jobs, generate = [], backend.generate
+    monkeypatch.setattr(backend, "generate", lambda new, threads: jobs.extend(new) or generate(new, threads))
+    x = np.random.default_rng(0).standard_normal((700, 300), np.float32)
+    with pt.Context(threads=3):
+        mapped = pt.function(lambda x: program(pt, x))(x).numpy()
+        monkeypatch.setattr(elf, "load", refuse)
+        assert np.array_equal(pt.function(lambda x: program(pt, x))(x).numpy(), mapped)
+    np.testing.assert_allclose(mapped, program(np, x), atol=1e-5)
+    assert any(job.is_hasty for job in jobs) and sum("define hidden void @stage" in job.ir for job in jobs) > 1
+    assert gc.isenabled() and "plait-compiler" not in [thread.name for thread in threading.enumerate()]
 
 
 @pytest.mark.skipif(not MAPS_CODE, reason="LLVM links all code here")

@@ -48,14 +48,18 @@ def _spend(steps: int) -> None:
 class Atom(Interned):
     """A factor of a polynomial. `unknowns` holds the symbols and loop variables that it depends on."""
 
-    __slots__ = ("text", "unknowns", "varies")
+    __slots__ = ("_dim", "text", "unknowns", "varies")
     text: str
     unknowns: frozenset[Atom]
     varies: bool  # with a loop variable or with data, and not only with symbols
 
     @property
     def dim(self) -> Poly:
-        return Poly({(self,): 1})
+        try:
+            return self._dim
+        except AttributeError:
+            self._dim: Poly = Poly({(self,): 1})
+            return self._dim
 
     def greatest(self) -> Dim:
         """An upper bound in symbols alone."""
@@ -129,7 +133,7 @@ class Least(Pair):
 
 def _division(swap: bool = False, remainder: bool = False) -> Callable[[Poly, Dim], Dim]:
     def method(self: Poly, other: Dim) -> Dim:
-        if not isinstance(other, int | Poly):
+        if not isinstance(other, (int, Poly)):
             return NotImplemented
         a, b = (other, self) if swap else (self, other)
         # Plait's own indices are never negative, even where that cannot be shown.
@@ -143,12 +147,17 @@ def _division(swap: bool = False, remainder: bool = False) -> Callable[[Poly, Di
 class Poly:
     """A sum of monomials with integer coefficients, never a plain constant."""
 
-    __slots__ = ("_hash", "terms", "unknowns")
+    __slots__ = ("_atoms", "_bounds", "_hash", "terms", "unknowns")
 
     def __init__(self, terms: dict[Monomial, int]) -> None:
-        self.terms = terms
-        self.unknowns: frozenset[Atom] = _NOTHING.union(*[atom.unknowns for term in terms for atom in term])
+        unknowns = _NOTHING
+        for term in terms:
+            for atom in term:
+                unknowns = unknowns | atom.unknowns if unknowns else atom.unknowns
+        self.terms, self.unknowns = terms, unknowns
         self._hash = hash(frozenset([(term, 2 * factor) for term, factor in terms.items()]))  # -1 and -2 hash alike
+        self._atoms: tuple[Atom, ...] | None = None
+        self._bounds: tuple[Dim, Dim] | None = None
 
     def __hash__(self) -> int:
         return self._hash
@@ -156,7 +165,7 @@ class Poly:
     def __eq__(self, other: object) -> bool:
         if type(other) is Poly and self.terms == other.terms:
             return True
-        if not isinstance(other, int | float | Poly):
+        if not isinstance(other, (int, float, Poly)):
             return NotImplemented
         # To Plait's own code, unequal forms are unequal. A user's `if n == 1` must not silently take one branch.
         if is_ours(sys._getframe(1)) or (isinstance(other, float) and not other.is_integer()):
@@ -164,19 +173,19 @@ class Poly:
         return not self - (int(other) if isinstance(other, float) else other)
 
     def __add__(self, other: Dim) -> Dim:
-        if not isinstance(other, int | Poly):
+        if not isinstance(other, (int, Poly)):
             return NotImplemented
-        return total((self, other)) if other != 0 else self
+        return total((self, other)) if type(other) is Poly or other else self
 
     def __mul__(self, other: Dim) -> Dim:
-        if not isinstance(other, int | Poly):
+        if not isinstance(other, (int, Poly)):
             return NotImplemented
-        if other == 1:
-            return self
-        _spend(len(self.terms) * len(terms(other)))
+        if isinstance(other, int):
+            return self if other == 1 else from_terms({term: f * other for term, f in self.terms.items()})
+        _spend(len(self.terms) * len(other.terms))
         result: dict[Monomial, int] = {}
         for left, a in self.terms.items():
-            for right, b in terms(other).items():
+            for right, b in other.terms.items():
                 term = tuple(sorted(left + right, key=repr)) if left and right else left or right
                 result[term] = result.get(term, 0) + a * b
         return from_terms(result)
@@ -196,7 +205,7 @@ class Poly:
     __mod__, __rmod__ = _division(remainder=True), _division(swap=True, remainder=True)
 
     def __ge__(self, other: Dim) -> bool:
-        if not isinstance(other, int | Poly):
+        if not isinstance(other, (int, Poly)):
             return NotImplemented
         if surely_at_most(other, self):
             return True
@@ -205,13 +214,13 @@ class Poly:
         raise Undecidable(f"how {self} compares with {other} is not known until the function is called")
 
     def __gt__(self, other: Dim) -> bool:
-        return self >= other + 1 if isinstance(other, int | Poly) else NotImplemented
+        return self >= other + 1 if isinstance(other, (int, Poly)) else NotImplemented
 
     def __le__(self, other: Dim) -> bool:
-        return not self > other if isinstance(other, int | Poly) else NotImplemented
+        return not self > other if isinstance(other, (int, Poly)) else NotImplemented
 
     def __lt__(self, other: Dim) -> bool:
-        return not self >= other if isinstance(other, int | Poly) else NotImplemented
+        return not self >= other if isinstance(other, (int, Poly)) else NotImplemented
 
     def __bool__(self) -> bool:
         return self > 0 or self < 0
@@ -242,16 +251,25 @@ def sorted_terms(dim: Dim) -> list[tuple[Monomial, int]]:
 
 
 def from_terms(parts: Mapping[Monomial, int]) -> Dim:
-    _spend(1 + sum(map(len, parts)))
-    kept = {term: factor for term, factor in parts.items() if factor}
+    if _steps_left.get():
+        _spend(1 + sum(map(len, parts)))
+    kept = {term: factor for term, factor in parts.items() if factor} if 0 in parts.values() else dict(parts)
     return Poly(kept) if any(kept) else kept.get((), 0)
 
 
 def total(dims: Iterable[Dim]) -> Dim:
     result: dict[Monomial, int] = {}
+    constant = 0
     for dim in dims:
-        for term, factor in terms(dim).items():
-            result[term] = result.get(term, 0) + factor
+        if isinstance(dim, Poly):
+            for term, factor in dim.terms.items():
+                result[term] = result[term] + factor if term in result else factor
+        else:
+            constant += dim
+    if not result:
+        return constant
+    if constant:
+        result[()] = result.get((), 0) + constant
     return from_terms(result)
 
 
@@ -259,14 +277,17 @@ def product(dims: Iterable[Dim]) -> Dim:
     return math.prod(dims)
 
 
-def atoms(dim: Dim) -> Iterator[Atom]:
+def atoms(dim: Dim) -> tuple[Atom, ...]:
     """Every atom of `dim`, inner ones first."""
-    for term, _ in sorted_terms(dim):
-        for atom in term:
-            if isinstance(atom, Pair):
-                yield from atoms(atom.left)
-                yield from atoms(atom.right)
-            yield atom
+    if not isinstance(dim, Poly):
+        return ()
+    if dim._atoms is None:
+        found: list[Atom] = []
+        for term, _ in sorted_terms(dim):
+            for atom in term:
+                found += (*atoms(atom.left), *atoms(atom.right), atom) if isinstance(atom, Pair) else (atom,)
+        dim._atoms = tuple(found)
+    return dim._atoms
 
 
 def unknowns(dim: Dim) -> frozenset[Atom]:
@@ -277,14 +298,18 @@ def substitute(dim: Dim, bindings: Bindings) -> Dim:
     """Replace symbols and loop variables, all at once."""
     if not isinstance(dim, Poly) or dim.unknowns.isdisjoint(bindings):
         return dim
-    return total(product(atom.substitute(bindings) for atom in term) * factor for term, factor in dim.terms.items())
+    return total([product([atom.substitute(bindings) for atom in term]) * f for term, f in dim.terms.items()])
 
 
 def stride(dim: Dim, var: Var) -> Dim | None:
     """How far `dim` moves for each step of `var`, or None if that is not the same at every step."""
+    if not isinstance(dim, Poly) or var not in dim.unknowns:
+        return 0
     result: dict[Monomial, int] = {}
-    for term, factor in terms(dim).items():
-        if any(var in atom.unknowns for atom in term):
+    for term, factor in dim.terms.items():
+        if len(term) == 1 and term[0] is var:
+            result[()] = factor
+        elif term and (var in term[0].unknowns or any(var in atom.unknowns for atom in term[1:])):
             if [atom for atom in term if atom.varies] != [var]:
                 return None
             result[tuple(atom for atom in term if atom is not var)] = factor
@@ -293,6 +318,14 @@ def stride(dim: Dim, var: Var) -> Dim | None:
 
 def bounds(dim: Dim) -> tuple[Dim, Dim]:
     """A lower and an upper bound over all values of the loop variables."""
+    if not isinstance(dim, Poly):
+        return dim, dim
+    if dim._bounds is None:
+        dim._bounds = _find_bounds(dim)
+    return dim._bounds
+
+
+def _find_bounds(dim: Poly) -> tuple[Dim, Dim]:
     low: list[Dim] = []
     high: list[Dim] = []
     for term, factor in terms(dim).items():
@@ -366,6 +399,8 @@ def exact_quotient(a: Dim, b: Dim) -> Dim | None:
     """`a / b` if that is a polynomial."""
     if b == 0:
         return None
+    if isinstance(a, int) and isinstance(b, int):
+        return None if a % b else a // b
     quotient, rest = _long_divide(a, b)
     return quotient if rest == 0 else None
 
@@ -435,11 +470,11 @@ def _floor_divide(a: Dim, b: Dim) -> Dim:
 
 def row_major(shape: Shape) -> Shape:
     """The strides, in elements, of a contiguous array."""
-    return tuple(product(shape[axis + 1 :]) for axis in range(len(shape)))
+    return tuple([math.prod(shape[axis + 1 :]) for axis in range(len(shape))])
 
 
 def offset(index: Iterable[Dim], strides: Iterable[Dim]) -> Dim:
-    return total(position * step for position, step in zip(index, strides, strict=True))
+    return total([position * step for position, step in zip(index, strides, strict=True)])
 
 
 def unflatten(position: Dim, shape: Shape) -> Shape:

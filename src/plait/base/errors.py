@@ -23,16 +23,30 @@ __all__ = [
 ]
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_MAX_FILES = 4096
+
+
+class _Ours(dict[str, bool]):
+    """By file name. A look-up is no call, so the hook that watches a trace does not run for it."""
+
+    def __missing__(self, name: str) -> bool:
+        if len(self) > _MAX_FILES:
+            self.clear()
+        self[name] = found = name.startswith((_PACKAGE, "<plait"))
+        return found
+
+
+_ours = _Ours()
 
 
 def is_ours(frame: FrameType) -> bool:
-    return frame.f_code.co_filename.startswith((_PACKAGE, "<plait"))
+    return _ours[frame.f_code.co_filename]
 
 
 def user_line() -> str:
     """The `file:line` of the innermost caller outside Plait."""
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None and is_ours(frame):
+    while frame is not None and _ours[frame.f_code.co_filename]:
         frame = frame.f_back
     return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else "<unknown>"
 

@@ -42,16 +42,16 @@ def _binary(op: str, swap: bool = False, compares: bool = False) -> Callable[["E
 class Expr(Interned):
     """An immutable expression. Equal ones are one object, so use `.eq` and `.ne` to compare their values."""
 
-    __slots__ = ("args", "attr", "dtype", "op", "unknowns")
+    __slots__ = ("args", "attr", "dtype", "op", "position", "unknowns")
 
     def _build(self, op: str, args: tuple["Expr", ...], dtype: DType, attr: Any) -> None:
         self.op, self.args, self.dtype, self.attr = op, args, dtype, attr
-        self.unknowns: frozenset[Atom] = dims.unknowns(self.position).union(*[arg.unknowns for arg in args])
-
-    @property
-    def position(self) -> Dim:
+        self.position: Dim = attr if op == "index" else attr[1] if op == "load" else 0
         """The dimension inside an `index` or a `load`, else 0."""
-        return self.attr if self.op == "index" else self.attr[1] if self.op == "load" else 0
+        unknowns = dims.unknowns(self.position)
+        for arg in args:
+            unknowns = arg.unknowns if unknowns <= arg.unknowns else unknowns | arg.unknowns
+        self.unknowns: frozenset[Atom] = unknowns
 
     def like(self, other: Operand) -> "Expr":
         """`other` as an expression of this one's dtype."""
@@ -177,24 +177,28 @@ def lookups(position: Dim) -> list[Lookup]:
 def walk(roots: Iterable[Expr], into_lookups: bool = True) -> Iterator[Expr]:
     """Each distinct subexpression, arguments first."""
     seen: set[Expr] = set()
-    stack = [(root, False) for root in reversed(list(roots))]
+    stack = [(root, False) for root in roots][::-1]
     while stack:
         expr, ready = stack.pop()
         if ready:
             yield expr
         elif expr not in seen:
             seen.add(expr)
-            stack.append((expr, True))
-            stack.extend((arg, False) for arg in reversed(expr.args))
-            if into_lookups and not expr.args:
-                stack.extend((atom.expr, False) for atom in lookups(expr.position))
+            if expr.args:
+                stack.append((expr, True))
+                for arg in expr.args[::-1]:
+                    stack.append((arg, False))
+            elif into_lookups and type(expr.position) is not int and (found := lookups(expr.position)):
+                stack += [(expr, True), *[(atom.expr, False) for atom in found]]
+            else:
+                yield expr
 
 
 def rewrite(root: Expr, change: Callable[[Expr], Expr]) -> Expr:
     """Rebuild `root` from the leaves up, passing each part through `change`. It does not look inside offsets."""
     done: dict[Expr, Expr] = {}
     for expr in walk([root], into_lookups=False):
-        args = tuple(done[arg] for arg in expr.args)
+        args = tuple(map(done.__getitem__, expr.args))
         done[expr] = change(expr if args == expr.args else Expr(expr.op, args, expr.dtype, expr.attr))
     return done[root]
 

@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 
 MAX_NODES = 1_000_000
 
+_INT = frozenset({int})
+
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Node:
@@ -34,16 +36,20 @@ class Node:
 
     @property
     def subgraphs(self) -> list["Graph"]:
-        values = [item for attr in self.attrs.values() for item in (attr if isinstance(attr, tuple) else (attr,))]
-        return [value for value in values if isinstance(value, Graph)]
+        found = []
+        for attr in self.attrs.values():
+            for item in attr if isinstance(attr, tuple) else (attr,):
+                if isinstance(item, Graph):
+                    found.append(item)
+        return found
 
     @property
     def has_effect(self) -> bool:
-        return self.op.has_effect or any(graph.has_effect for graph in self.subgraphs)
+        return self.op.has_effect or (bool(self.attrs) and any(graph.has_effect for graph in self.subgraphs))
 
     def key(self) -> Hashable:
         """Equal for nodes that compute the same thing."""
-        return self.op, self.inputs, attr_key(tuple(sorted(self.attrs.items())))
+        return self.op, self.inputs, tuple([(name, attr_key(attr)) for name, attr in sorted(self.attrs.items())])
 
     def blame(self, error: Error) -> Error:
         """Point an error that this node raised at the line that made it."""
@@ -242,9 +248,11 @@ def substitute_attr(attr: Any, sizes: Bindings) -> Any:
 
 def attr_key(attr: Any) -> Hashable:
     """A key under which 0.0 and -0.0 differ, as do 1 and True, and NaN equals itself."""
-    if isinstance(attr, float | complex):
+    if type(attr) is tuple and _INT.issuperset(map(type, attr)):
+        return attr
+    if isinstance(attr, (float, complex)):
         return isinstance(attr, complex), struct.pack("dd", attr.real, attr.imag)
-    if isinstance(attr, tuple | list):
+    if isinstance(attr, (tuple, list)):
         return tuple(map(attr_key, attr))
     return (bool, attr) if isinstance(attr, bool) else attr
 

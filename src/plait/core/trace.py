@@ -56,7 +56,9 @@ class Trace(Transform):
             require_placed(inputs, device)
         outputs = tuple([Value(spec if op.move else spec.on(device), self) for spec in specs])
         line = scope.blamed() or (user_line() if self.records_lines else None)
-        self.nodes.append(Node(op, tuple(map(self.own, inputs)), attrs, outputs, line))
+        self.nodes.append(
+            Node(op, tuple([x if x.handler is self else self.own(x) for x in inputs]), attrs, outputs, line)
+        )
         return outputs
 
     def to_numpy(self, value: Value) -> np.ndarray:

@@ -9,7 +9,7 @@ import numpy as np
 from plait.array import tree
 from plait.array.tensor import Tensor
 from plait.array.variable import Variable
-from plait.base import dims
+from plait.base import collector, dims
 from plait.base.cache import cached_property
 from plait.base.dims import Poly
 from plait.base.dtypes import DType
@@ -54,7 +54,7 @@ class Traced:
             fn, fixed, leaf_type=Tensor, opaque_types=(Variable, DType, Device, Spec), weak_types=OWNERS
         )
         try:
-            with staging.active(), recorder:
+            with collector.paused(), staging.active(), recorder:
                 self.result_leaves, self.structure = tree.flatten(fn(*args, **kwargs))
             self.guard = recorder.guard()
             self.aliases = aliases if self.guard.compares_identity and len(aliases) > 1 else None
