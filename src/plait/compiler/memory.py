@@ -1,6 +1,7 @@
 """Gives temporaries their places in one arena, sharing memory between those that are never alive together."""
 
 import bisect
+import math
 from collections import defaultdict
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
@@ -44,32 +45,33 @@ def lifetimes(steps: list[Step], skip: Collection[Buffer] = ()) -> dict[Buffer, 
 
 
 def plan(alive: Mapping[Buffer, tuple[int, int]], sizes: Mapping[Buffer, Dim] | None = None) -> Arena:
-    """Place buffers of `sizes` bytes, by default their own. One of symbolic size shares only with its equals."""
-    padded = {b: dims.ceil_divide(sizes[b] if sizes else b.nbytes, ALIGNMENT) * ALIGNMENT for b in alive}
-    events = sorted(
-        [(moment, is_end, b) for b, span in alive.items() for is_end, moment in enumerate(span)], key=lambda e: e[:2]
-    )
-    fixed: dict[Buffer, int] = {}
+    """Place buffers of `sizes` bytes, by default their own. Those whose sizes keep one ratio share a region."""
+    regions: dict[Dim, dict[Buffer, int]] = defaultdict(dict)
+    for buffer in alive:
+        terms = dims.terms(dims.ceil_divide(sizes[buffer] if sizes else buffer.nbytes, ALIGNMENT) * ALIGNMENT)
+        count = math.gcd(*terms.values())
+        regions[dims.from_terms({term: factor // count for term, factor in terms.items()})][buffer] = count
+    offsets: dict[Buffer, Dim] = {}
+    size: Dim = 0
+    for unit in sorted(regions, key=lambda unit: not isinstance(unit, int)):  # so that fixed sizes get fixed offsets
+        starts, end = _pack(regions[unit], alive)
+        offsets |= {buffer: size + start * unit for buffer, start in starts.items()}
+        size += end * unit
+    return Arena(offsets, size)
+
+
+def _pack(sizes: dict[Buffer, int], alive: Mapping[Buffer, tuple[int, int]]) -> tuple[dict[Buffer, int], int]:
+    """Each buffer's start, and the end of the last."""
+    events = [(moment, is_end, buffer) for buffer in sizes for is_end, moment in enumerate(alive[buffer])]
+    starts: dict[Buffer, int] = {}
     taken: list[tuple[int, int]] = []
-    floating: dict[Buffer, Dim] = {}
-    spare: dict[Dim, list[Dim]] = defaultdict(list)
-    fixed_size = 0
-    floating_size: Dim = 0
-    for _, is_end, buffer in events:
-        size = padded[buffer]
-        if isinstance(size, int) and is_end:
-            del taken[bisect.bisect_left(taken, (fixed[buffer], fixed[buffer] + size))]
-        elif isinstance(size, int):
-            start = fixed[buffer] = _first_gap(taken, size)
-            bisect.insort(taken, (start, start + size))
-            fixed_size = max(fixed_size, start + size)
-        elif is_end:
-            spare[size].append(floating[buffer])
-        elif spare[size]:
-            floating[buffer] = spare[size].pop()
+    for _, is_end, buffer in sorted(events, key=lambda event: event[:2]):
+        if is_end:
+            del taken[bisect.bisect_left(taken, (starts[buffer], starts[buffer] + sizes[buffer]))]
         else:
-            floating[buffer], floating_size = floating_size, floating_size + size
-    return Arena({**fixed, **{b: fixed_size + start for b, start in floating.items()}}, fixed_size + floating_size)
+            start = starts[buffer] = _first_gap(taken, sizes[buffer])
+            bisect.insort(taken, (start, start + sizes[buffer]))
+    return starts, max(start + sizes[buffer] for buffer, start in starts.items())
 
 
 def _first_gap(taken: list[tuple[int, int]], size: int) -> int:
