@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.models import Inputs, alone, measure, plait
+from benchmarks.models import Inputs, alone, measure, plait, warm_up
 from benchmarks.worker import import_quietly
 
 IMAGE_MODELS = {"resnet": "ResNet50", "mobilenet": "MobileNetV2"}
@@ -97,10 +97,11 @@ def main() -> None:
     os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
     print(f"{threads} threads; sequences have 128 tokens. Each triple is Plait, TensorFlow's graph, then its XLA.")
     print(f"{'model':<10}{'batch':>6}{'inference, ms':>27}{'speed':>8}{'peak, MiB':>18}{'first answer, s':>21}")
+    caches = tempfile.TemporaryDirectory()
     for name in args.models:
         if not ((path := args.folder / f"keras-{name}") / "saved_model.pb").exists():
             alone(export, name, path)
-        alone(measure, plait, path, {"x": example(name, 1)}, threads, 0)  # warms Plait's cache of machine code
+        warm_up(path, {"x": example(name, 1)}, threads, Path(caches.name, name))
         for batch in args.batches:
             job = path, {"x": example(name, batch)}, threads, args.seconds
             ours, *theirs = results = [alone(measure, runtime, *job) for runtime in RUNTIMES]
@@ -112,6 +113,7 @@ def main() -> None:
                 for field, form in (("inference", "9.2f"), ("memory", "6.0f"), ("start", "7.2f"))
             )
             print(f"{name:<10}{batch:>6}{times}{speed:>7.2f}x{peaks}{starts}", flush=True)
+    caches.cleanup()
     for batch, speeds in ratios.items():
         mean = statistics.geometric_mean(speeds)
         print(f"At batch {batch}, Plait is {mean:.2f} times as fast as the better of the two (the goal is 1.5).")

@@ -5,12 +5,14 @@ Each measurement has a process of its own. The models are fetched, or exported f
 
 import argparse
 import multiprocessing
+import os
 import statistics
 import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -101,6 +103,7 @@ class Result(NamedTuple):
 
 
 def measure(runtime: Callable[..., Any], path: Path, given: Inputs, threads: int, seconds: float) -> Result:
+    sys.dont_write_bytecode = False  # or each start would pay to parse the modules that it loads
     started = time.perf_counter()
     run = runtime(path, threads)
     sample = run(given).ravel()[::97].copy()
@@ -119,6 +122,13 @@ def alone(fn: Callable[..., Any], *args: Any) -> Any:
         return process.submit(fn, *args).result()
 
 
+def warm_up(path: Path, given: Inputs, threads: int, cache: Path) -> None:
+    """Have Plait use that empty folder for its cache, and fill it. The first answer with no cache is printed."""
+    os.environ["PLAIT_CACHE_DIR"] = str(cache)
+    cold = alone(measure, plait, path, given, threads, 0)
+    print(f"{cache.name}, with Plait's cache empty: {cold.start:.2f} s to the first answer, {cold.memory:.0f} MiB")
+
+
 def main() -> None:
     from platformdirs import user_cache_path
 
@@ -132,9 +142,10 @@ def main() -> None:
     args, threads, ratios = parser.parse_args(), thread_count(), {}
     print(f"{threads} threads; texts have 128 tokens. Each pair is Plait, then ONNX Runtime.")
     print(f"{'model':<11}{'batch':>6}{'inference, ms':>20}{'speed':>8}{'peak, MiB':>15}{'first answer, s':>18}")
+    caches = TemporaryDirectory()
     for name in args.models:
         path = alone(model_file, name, args.folder)
-        alone(measure, plait, path, inputs(name, 1), threads, 0)  # warms the cache of machine code
+        warm_up(path, inputs(name, 1), threads, Path(caches.name, name))
         for batch in args.batches:
             job = path, inputs(name, batch), threads, args.seconds
             ours, theirs = alone(measure, plait, *job), alone(measure, onnxruntime, *job)
@@ -146,6 +157,7 @@ def main() -> None:
                 f"{ours.memory:>9.0f}{theirs.memory:>6.0f}{ours.start:>12.2f}{theirs.start:>6.2f}",
                 flush=True,
             )
+    caches.cleanup()
     for batch, speeds in ratios.items():
         print(f"At batch {batch}, Plait is {statistics.geometric_mean(speeds):.2f} times as fast (the goal is 1.1).")
 

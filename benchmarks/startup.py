@@ -12,6 +12,7 @@ from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
 from time import perf_counter
+from typing import NamedTuple
 
 from benchmarks.measure import Lineup, Settings, environment, started
 from benchmarks.report import Table, duration, mebibytes, show
@@ -54,8 +55,15 @@ def call(settings: Settings) -> Rows:
     yield ["Call a tiny compiled function", duration(ours), f"JAX: {duration(theirs)}", f"{theirs / ours:.2f}x as fast"]
 
 
-def first_calls(runner: str, case: Callable[[], Case], settings: Settings, count: int) -> list[tuple[float, int]]:
-    """The seconds and the memory growth of a first call, in each of some processes that share a cache on disk."""
+class First(NamedTuple):
+    seconds: float
+    peak: int
+    growth: int
+    """How far the peak is above the level after the imports."""
+
+
+def first_calls(runner: str, case: Callable[[], Case], settings: Settings, count: int) -> list[First]:
+    """A first call in each of some processes that share a cache on disk."""
     results = []
     with TemporaryDirectory() as scratch:
         variables = environment(RUNNERS[runner], Path(scratch), settings) | {
@@ -66,7 +74,7 @@ def first_calls(runner: str, case: Callable[[], Case], settings: Settings, count
         for _ in range(count):
             with closing(Worker()) as worker:
                 worker.ask("load", RUNNERS[runner], case, "cpu", variables)
-                results.append((worker.ask("first_call"), worker.ask("peak_memory")[1]))
+                results.append(First(worker.ask("first_call"), *worker.ask("peak_memory")))
     return results
 
 
@@ -74,7 +82,7 @@ def first_step(settings: Settings) -> Rows:
     def cold_and_warm(runner: str) -> Iterator[float]:
         case = partial(WORKLOADS["transformer"].case, settings.seed)
         trials = [first_calls(runner, case, settings, 2) for _ in range(FIRST_CALLS)]
-        return (min(trial[n][0] for trial in trials) for n in range(2))
+        return (min(trial[n].seconds for trial in trials) for n in range(2))
 
     (cold, warm), (their_cold, their_warm) = map(cold_and_warm, ["plait", "jax-jit"])
     for cache, ours, peer, theirs in [
@@ -86,6 +94,18 @@ def first_step(settings: Settings) -> Rows:
         yield [what, duration(ours), f"{peer}: {duration(theirs)}", f"{theirs / ours:.2f}x as soon"]
 
 
+def step_memory(settings: Settings) -> Rows:
+    case = partial(WORKLOADS["transformer"].case, settings.seed)
+    (theirs,) = first_calls("torch-eager", case, settings, 1)
+    for cache, ours in zip(("cold", "warm"), first_calls("plait", case, settings, 2), strict=True):
+        for field, what in (
+            ("peak", "Peak MiB of a process that trains a transformer"),
+            ("growth", "Of that, gained after the imports"),
+        ):
+            a, b = getattr(ours, field), getattr(theirs, field)
+            yield [f"{what}, {cache} cache", mebibytes(a), f"PyTorch: {mebibytes(b)}", f"{a / b:.2f}x PyTorch's"]
+
+
 def deep_transformer(seed: int, layers: int) -> Case:
     """With a small batch, so that its first step is nearly all compiling."""
     case, draw = WORKLOADS["transformer"].case(seed, scale="small"), Draw(seed, "layers", "cpu")
@@ -95,7 +115,7 @@ def deep_transformer(seed: int, layers: int) -> Case:
 
 def compile_time(settings: Settings) -> Rows:
     cases = [partial(deep_transformer, settings.seed, layers) for layers in (2, 20)]
-    few, many = (min(first_calls("plait", case, settings, 1)[0][0] for _ in range(FIRST_CALLS)) for case in cases)
+    few, many = (min(first_calls("plait", case, settings, 1)[0].seconds for _ in range(FIRST_CALLS)) for case in cases)
     what = "Compile a transformer step of 2 layers, and of 20"
     yield [what, f"{duration(few)}, {duration(many)}", "-", f"{many / few:.1f}x the time for 10x the layers"]
 
@@ -105,7 +125,7 @@ def attention_memory(settings: Settings) -> Rows:
     for program, what in (("attend", "attention"), ("attention_grads", "attention's gradients")):
         cases = [partial(attention, Draw(settings.seed, program, "cpu"), program, length, 1) for length in lengths]
         ours, theirs = (
-            [first_calls(runner, case, settings, 1)[0][1] for case in cases] for runner in ("plait", "torch-eager")
+            [first_calls(runner, case, settings, 1)[0].growth for case in cases] for runner in ("plait", "torch-eager")
         )
         yield [
             f"MiB that {what} add to the peak, at lengths {lengths[0]} and {lengths[1]}",
@@ -131,7 +151,9 @@ def busy(settings: Settings) -> Rows:
     yield [what, f"{ours:.2f}x slower", f"PyTorch: {theirs:.2f}x slower", f"{ours / theirs:.2f}x PyTorch's slowdown"]
 
 
-CHECKS = {check.__name__: check for check in (start, call, first_step, compile_time, attention_memory, busy)}
+CHECKS = {
+    check.__name__: check for check in (start, call, first_step, step_memory, compile_time, attention_memory, busy)
+}
 
 
 def main() -> None:
