@@ -23,7 +23,16 @@ def products(fn, *args):
 @pytest.mark.parametrize("dtype", [np.float32, np.float64, np.int32])
 @pytest.mark.parametrize(
     ("m", "k", "n"),
-    [(9, 23, 23), (31, 5, 64), (700, 22, 13), (13, 3000, 22), (8, 700, 1100), (17, 600, 512), (131, 530, 200)],
+    [
+        (9, 23, 23),
+        (31, 5, 64),
+        (700, 22, 13),
+        (13, 3000, 22),
+        (8, 700, 1100),
+        (17, 600, 512),
+        (131, 530, 200),
+        (9, 900, 700),
+    ],
 )
 @pytest.mark.parametrize("turned", ["", "a", "b"])
 def test_sizes_and_layouts(m, k, n, dtype, turned):

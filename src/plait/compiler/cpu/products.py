@@ -42,6 +42,14 @@ class Sizes:
         is_narrow = (a_along_k and 2 * self.n < self.lanes) or (b_along_k and self.m < HEIGHT)
         return parts.a.dtype.itemsize >= 4 and not is_narrow
 
+    def suit_turning(self, plan: Plan) -> bool:
+        """Whether the second operand lies transposed, and the first has too few rows to repay undoing that."""
+        parts, b = self.parts, self.parts.b
+        if parts.batch or b.op != "load" or b.attr[0] in plan.invariant or dims.stride(b.position, parts.k) != 1:
+            return False
+        is_large = self.b_bytes > self.target.l2_bytes and min(self.n, self.k) >= 16 * self.m
+        return is_large and dims.surely_at_most(parts.m.extent, self.width)
+
     def axis_to_cut(self) -> Var:
         """Rows let the product fuse with its neighbours, so the other axes must have a reason."""
         m, n, k, parts, cache = self.m, self.n, self.k, self.parts, self.target.l2_bytes
@@ -105,6 +113,8 @@ def add_product(plan: Plan, stage: Stage, parts: Contraction, sizes: Sizes) -> N
     def laid_out(operand: Expr, *matrix: Var) -> Expr:
         return stored(plan, operand, [*[v for v in parts.batch if v in operand.unknowns], *matrix], stage.line)
 
+    if sizes.suit_turning(plan):
+        return _add_turned(plan, stage, parts)
     a, b, m, n, k, cut = parts.a, parts.b, parts.m, parts.n, parts.k, sizes.axis_to_cut()
     tables: tuple[Expr, ...] = ()
     if is_paired := sizes.suit_pairs and cut is not k:
@@ -131,6 +141,16 @@ def add_product(plan: Plan, stage: Stage, parts: Contraction, sizes: Sizes) -> N
         plan.add_crossing(nest, stage.out.dtype)
     else:
         plan.steps.append(nest)
+
+
+def _add_turned(plan: Plan, stage: Stage, parts: Contraction) -> None:
+    """Make the transpose of the result, for which the small operand is transposed in place of the large."""
+    m, n, k = parts.m, parts.n, parts.k
+    turned = Contraction((), n, m, k, parts.b, stored(plan, parts.a, [k, m], stage.line))
+    buffer, offset = plan.new_buffer(m.extent * n.extent, stage.out.dtype), n.dim * m.extent + m.dim
+    product = dataclasses.replace(stage, out=buffer, offset=offset, axes=(n, m), value=turned.a * turned.b)
+    add_product(plan, product, turned, Sizes(turned, plan.target))
+    add_loops(plan, normalize(dataclasses.replace(stage, value=expr.load(buffer, offset), combine=None, over=())))
 
 
 def _in_pairs(plan: Plan, x: Expr, parts: Contraction, matrix: tuple[Var, Var], k: Var, line: str | None) -> Expr:
