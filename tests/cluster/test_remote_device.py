@@ -215,6 +215,45 @@ def test_a_bad_index_is_raised_at_the_assignment_and_changes_nothing(cluster, wr
     pt.context().wait()
 
 
+@pytest.mark.parametrize("executor", ["sync", "async"])
+@pytest.mark.parametrize("has_variable", [False, True])
+@pytest.mark.parametrize("place", ["CPU:0", "remote", "parallel"])
+def test_a_function_that_fails_leaves_the_tensor_that_it_adds_to(cluster, executor, has_variable, place):
+    group = pt.ParallelDevice(cluster.cpus[:2])
+    device = {"remote": cluster.cpus[0], "parallel": group}.get(place, place)
+    x, y, calls = pt.asarray(M, device=device), pt.asarray(M, device=device), pt.Variable(0, device=device)
+
+    @pt.function
+    def accumulate(x, y):
+        x += y
+        if has_variable:
+            calls.assign_add(1)
+        pt.check(pt.all(y > 0), "not positive")
+
+    for count in (1, 2):
+        with pytest.raises(pt.errors.InvalidArgument, match="not positive"), pt.Executor(executor):
+            accumulate(x, -y)
+        with pt.Executor(executor):
+            accumulate(x, y)
+        found = [(group.unpack(each)[1] if place == "parallel" else each).tolist() for each in (x, calls)]
+        assert found == [((count + 1) * M).tolist(), count * has_variable]
+    pt.context().wait()
+
+
+def test_a_function_that_raises_an_earlier_error_changes_nothing(remote):
+    x, v = pt.asarray(M, device=remote), pt.Variable(M, device=remote)
+
+    @pt.function
+    def accumulate(x):
+        x += 1
+        v.assign_add(1)
+
+    checked(-x)
+    with pytest.raises(pt.errors.InvalidArgument, match="not positive"):
+        accumulate(x)
+    np.testing.assert_array_equal([x, v], [M, M])
+
+
 def test_an_assignment_that_raises_an_earlier_error_changes_nothing(remote):
     v, x = pt.Variable(M, device=remote), pt.asarray(M, device=remote)
     for target in (v, x):

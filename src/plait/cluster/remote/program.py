@@ -47,7 +47,7 @@ class Program:
             and all(node.op.element or node.op.loops for node in graph.nodes)
         )
         """If so, it cannot fail by itself, and is not worth a message of its own."""
-        self.is_awaited = _may_assign(graph, reusable if is_function else {})
+        self.is_awaited = not is_function and _may_assign(graph)
         """If so, its errors are raised at the call. Later, `x` would have given up its value for a failed one."""
 
     def id_on(self, stream: Stream) -> int:
@@ -125,15 +125,12 @@ class RemoteFunction(Executable):
         return self._program.overwriting(arguments[:count], arguments[count:])
 
 
-def _may_assign(graph: Graph, variables: Mapping[int, int]) -> bool:
-    """Whether an output may be a tensor that was given, after `x[i] = v`. The worker itself guards variables."""
-    held = set(variables.values())
-    given = {value.spec.on(None) for n, value in enumerate(graph.inputs) if n not in held}
-    alike = [value for n, value in enumerate(graph.outputs) if n not in variables and value.spec.on(None) in given]
-    return bool(alike) and (
-        any(value in graph.makers and graph.makers[value].op is place for value in alike)
-        or any(node.op is scatter and node.attrs["mode"] == "set" for node in _nodes(graph))
-    )
+def _may_assign(graph: Graph) -> bool:
+    """Whether it is the op of `x[i] = v`. A function that changes a tensor waits by itself."""
+    if len(graph.nodes) != 1:
+        return False
+    (node,) = graph.nodes
+    return node.op is place or (node.op is scatter and node.attrs["mode"] == "set")
 
 
 def _nodes(graph: Graph) -> Iterator[Node]:

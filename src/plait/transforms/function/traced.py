@@ -21,6 +21,7 @@ from plait.core.spec import Spec
 from plait.core.value import Value
 from plait.transforms.function.arguments import OWNERS, Arguments, Interface, match_signature
 from plait.transforms.function.placed import Placed
+from plait.transforms.function.settling import settle, settling
 from plait.transforms.guards import Recorder, snapshot_key
 from plait.transforms.staging import Staging
 
@@ -103,7 +104,8 @@ class Traced:
 
     @cached_property
     def executable(self) -> Executable:
-        return self.device.compile(self.graph, self.reusable)
+        compiled = self.device.compile(self.graph, self.reusable)
+        return settling(compiled) if self.changed else compiled
 
     def _named(self, graph: Graph, interface: Interface) -> Graph:
         """Inputs are named by parameter and outputs by dict key. What has neither is numbered."""
@@ -177,8 +179,9 @@ class Traced:
             leaves = [Tensor(next(outputs)) if x is Tensor else self.renewed(x, *given) for x in self.result_leaves]
             state.write_all({cell: next(outputs) for cell in self.written})
         result = self.structure.unflatten(leaves)
-        for n in self.changed:
-            handles[n]._rebind(next(outputs))
+        settle(updates := list(outputs))
+        for n, value in zip(self.changed, updates, strict=True):
+            handles[n]._rebind(value)
         return result
 
 
