@@ -15,13 +15,13 @@ from plait.base.errors import InvalidArgument
 from plait.compiler.cpu import target
 
 
-@pytest.fixture(params=["", "avx2"], ids=["host", "avx2"], autouse=True)
+@pytest.fixture(params=["", "avx2", "sse4"], ids=["host", "avx2", "sse4"], autouse=True)
 def level(request, monkeypatch):
     monkeypatch.setenv("PLAIT_CPU", request.param)
     try:
         target.host()
     except InvalidArgument:
-        pytest.skip("this processor has no AVX2")
+        pytest.skip(f"this processor has no {request.param}")
 
 
 def fenced(array, at_end):
@@ -202,7 +202,7 @@ def test_rows_added_at_indices_keep_their_order(width, shape):
 
 
 def test_results_larger_than_the_cache(monkeypatch):
-    small = dataclasses.replace(target.host(), l3_bytes=1 << 16)
+    small = dataclasses.replace(target.host(), l3_bytes=1 << 12)
     monkeypatch.setattr(target, "_describe", lambda level: small)
 
     def program(xp, x):

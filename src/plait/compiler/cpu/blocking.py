@@ -9,7 +9,7 @@ from plait.compiler.cpu.nests import PARALLEL_CYCLES, Loops
 from plait.compiler.cpu.target import Target
 
 _BLOCK = 4
-_SHORT_ROW = 12  # in vectors: up to here, folding the lanes is much of a reduction's work
+_SHORT_ROW = 2  # in vectors: up to here, folding the lanes is much of a reduction's work
 _LIGHT = 48  # the most that a point may cost, since compile time follows the copies
 _LONG = 2 * PARALLEL_CYCLES  # work enough to repay compiling the copies
 _WORTHWHILE = 0.8  # of the work before
@@ -56,8 +56,9 @@ def _side_by_side(nest: Loops, vector: Var, target: Target) -> Loops | None:
     loads = _loads(nest, var, 1)
     shares_loads = _loads(nest, var, _BLOCK) <= 0.7 * _BLOCK * loads > 0
     if vector in stage.over:
+        block = 2 * _BLOCK if estimate(var.extent) >= 16 * _BLOCK and not shares_loads else _BLOCK
         is_short = estimate(vector.extent) <= _SHORT_ROW * nest.lanes
-        return replace(nest, unroll=1, blocked=var, block=_BLOCK) if is_short or shares_loads else None
+        return replace(nest, unroll=1, blocked=var, block=block) if is_short or shares_loads else None
     if not shares_loads or not (stage.over or (loads >= 3 and nest.cycles > _LONG)):
         return None
     unroll = target.registers // 2 // _BLOCK if stage.over else 2 if loads < 8 else 1

@@ -73,7 +73,7 @@ def fuse(steps: list[Step], kept: set[Buffer], target: Target, threads: int) -> 
         if not nests:
             result += group
             continue
-        nests, made = streaming_out(nests, rows, target)
+        nests, made = streaming_out(nests, rows, target, threads)
         local |= made
         # Data that one small kernel leaves on another core can cost the next more than sharing the work saved.
         moved = {b for nest in nests for b in nest.reads + nest.writes if b in changing or b.home}

@@ -15,17 +15,21 @@ from plait.compiler.program import Buffer, Stage, extent
 _LEAST_AHEAD = 1024  # elements, so that a line has time to arrive
 
 
-def streaming_out(nests: tuple[Nest, ...], rows: Dim, target: Target) -> tuple[tuple[Nest, ...], set[Buffer]]:
+def streaming_out(
+    nests: tuple[Nest, ...], rows: Dim, target: Target, threads: int
+) -> tuple[tuple[Nest, ...], set[Buffer]]:
     """Make each huge result in scratch and then write it past the caches, which spares reading its old contents.
 
     It gives the new nests, and that scratch.
     """
-    if not target.can_stream or any(isinstance(nest, Product) for nest in nests):
+    # The tiles of a nest that crosses them set the order of its sum, so they must not follow the number of threads.
+    if not target.can_stream or any(isinstance(nest, Product) or nest.crosses for nest in nests):
         return nests, set()
+    cached = target.l3_bytes * max(4, threads) // 8  # many threads are likely to have several such caches
     result: list[Nest] = []
     for nest in nests:
         out, size = nest.stage.out, estimate(nest.stage.out.nbytes)
-        is_huge = target.l3_bytes // 2 < size <= estimate(rows) * target.l2_bytes // 8
+        is_huge = cached < size <= estimate(rows) * target.l2_bytes // 8
         if (
             is_huge
             and _fills_by_rows(nest, rows)
@@ -41,7 +45,7 @@ def streaming_out(nests: tuple[Nest, ...], rows: Dim, target: Target) -> tuple[t
 
 def _fills_by_rows(nest: Nest, rows: Dim) -> bool:
     stage, out = nest.stage, nest.stage.out
-    is_fresh = not (out.overwrites or stage.update or nest.crosses)
+    is_fresh = not (out.overwrites or stage.update)
     return is_fresh and extent(stage.axes) == out.size and dims.exact_quotient(nest.rows_of(out), rows) is not None
 
 

@@ -82,7 +82,11 @@ class VectorEmitter(Emitter):
     def load(self, buffer: Any, offset: Dim, lanes: int) -> str:
         f, kind, steps = self.f, vector(memory_type(buffer.dtype), lanes), self._steps(offset, lanes)
         if self._is_contiguous(offset, lanes):
-            value = f.load(kind, self.address(buffer, offset), self.lanes.mask if lanes > 1 else None)
+            pointer, real, mask = self.address(buffer, offset), self.lanes.steps, self.lanes.mask if lanes > 1 else None
+            if mask and isinstance(real, int):
+                value = self._read_first(kind, pointer, real * self.lanes.row)
+            else:
+                value = f.load(kind, pointer, mask)
         elif steps and self.lanes.inner:
             value = self._read_rows(buffer, offset, *steps)
         elif steps and abs(steps[0]) <= LONGEST_READ_STEP and self.lanes.steps is not None:
@@ -97,8 +101,8 @@ class VectorEmitter(Emitter):
         assert isinstance(self.lanes.steps, int)
         places = [row * step + n * within for row in range(self.lanes.steps) for n in range(self.lanes.row)]
         low, reach = min(places), max(places) - min(places) + 1
-        kind = vector(memory_type(buffer.dtype), width := max(2, power_of_two(reach)))
-        block = self.f.load(kind, self.address(buffer, offset + low), self.f.first_lanes(reach, width))
+        kind = vector(memory_type(buffer.dtype), max(2, power_of_two(reach)))
+        block = self._read_first(kind, self.address(buffer, offset + low), reach)
         return self.f.shuffle(
             kind, block, "poison", [p - low for p in places] + [-1] * (self.lanes.count - len(places))
         )
@@ -106,19 +110,34 @@ class VectorEmitter(Emitter):
     def _read_strided(self, buffer: Any, offset: Dim, step: int, real: Int) -> str:
         f, lanes, size, scalar = self.f, self.lanes.count, abs(step), memory_type(buffer.dtype)
         before = max(n for n in range(size) if not n or expr.load(buffer, offset - n) in self.neighbours)
-        first, width = offset - before, lanes * power_of_two(size)
+        first, kind = offset - before, vector(scalar, width := lanes * power_of_two(size))
         last = max(n for n in range(size) if n == before or expr.load(buffer, first + n) in self.neighbours)
         if (buffer, first, last) not in self._known:
-            mask = f.first_lanes(f.add(f.mul(f.sub(real, 1), size), last + 1), width)
-            if step < 0:  # the real lanes are at the block's end
-                end, ones = (lanes - 1) * size + last + 1, vector("i1", width)
-                unreal = f.op(f"xor {ones} {f.first_lanes(f.mul(f.sub(lanes, real), size), width)}, splat (i1 1)")
-                mask = f.op(f"and {ones} {unreal}, {f.first_lanes(end, width)}")
             start = self.address(buffer, first + min(0, (lanes - 1) * step))
-            self._known[buffer, first, last] = f.load(vector(scalar, width), start, mask)
+            end = f.add(f.mul(f.sub(real if step > 0 else lanes, 1), size), last + 1)
+            if step > 0 or real == lanes:
+                self._known[buffer, first, last] = self._read_first(kind, start, end)
+            else:  # the real lanes are at the block's end
+                late = f.op(f"xor <{width} x i1> {f.first_lanes(f.mul(f.sub(lanes, real), size), width)}, splat (i1 1)")
+                self._known[buffer, first, last] = f.load(kind, start, f.both(late, f.first_lanes(end, width), width))
         block = self._known[buffer, first, last]
         places = range(before, before + lanes * size, size)
-        return f.shuffle(vector(scalar, width), block, "poison", places[::-1] if step < 0 else places)
+        return f.shuffle(kind, block, "poison", places[::-1] if step < 0 else places)
+
+    def _read_first(self, kind: str, pointer: str, count: Int) -> str:
+        """Where no instruction masks a load, LLVM would read the lanes one by one."""
+        f, (scalar, lanes) = self.f, parts_of(kind)
+        can_mask = self.target.has_avx512 or (self.target.vector_bytes == 32 and scalar not in ("i8", "i16"))
+        if can_mask or not isinstance(count, int):
+            return f.load(kind, pointer, f.first_lanes(count, lanes))
+        result = "zeroinitializer"
+        for start, size in _halvings(count):
+            piece = f"<{size} x {scalar}>"
+            wide = f.shuffle(
+                piece, f.load(piece, f.at(pointer, start, scalar)), "poison", [n % size for n in range(lanes)]
+            )
+            result = f.shuffle(kind, result, wide, [n + lanes * (start <= n < start + size) for n in range(lanes)])
+        return result
 
     def store(self, buffer: Any, offset: Dim, value: str, lanes: int) -> None:
         f, scalar, real = self.f, memory_type(buffer.dtype), self.lanes.steps
@@ -141,11 +160,9 @@ class VectorEmitter(Emitter):
 
     def _write_first(self, kind: str, value: str, pointer: str, count: int) -> None:
         """Without mask registers, a few plain stores are several times quicker than a masked one."""
-        f, scalar, start = self.f, parts_of(kind)[0], 0
-        while start < count:
-            size = 1 << (count - start).bit_length() - 1
+        f, scalar = self.f, parts_of(kind)[0]
+        for start, size in _halvings(count):
             f.store(vector(scalar, size), f.part(kind, value, start, size), f.at(pointer, start, scalar))
-            start += size
 
     def _scattered(self, buffer: Any, offset: Dim, lanes: int) -> Sequence[Any]:
         """The suffix, pointers and mask of a gather or scatter."""
@@ -153,6 +170,12 @@ class VectorEmitter(Emitter):
         pointers = self.f.op(f"getelementptr {scalar}, ptr {self.pointers[buffer]}, <{lanes} x i64> {offsets}")
         mask = (f"<{lanes} x i1>", self.lanes.mask or "splat (i1 1)")
         return f"{mangled(vector(scalar, lanes))}.v{lanes}p0", (f"<{lanes} x ptr> align 1", pointers), mask
+
+
+def _halvings(count: int) -> list[tuple[int, int]]:
+    """The starts and sizes of the ever smaller powers of two that make up `count`."""
+    sizes = [1 << bit for bit in reversed(range(count.bit_length())) if count >> bit & 1]
+    return [(count & -2 * size, size) for size in sizes]
 
 
 def power_of_two(count: int) -> int:
