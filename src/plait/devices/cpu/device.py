@@ -198,9 +198,12 @@ def write_at(array: np.ndarray, key: tuple[Any, ...], new: np.ndarray) -> bool:
 
 
 def can_compile(graph: Graph) -> bool:
-    values = [*graph.inputs, *[value for node in graph.nodes for value in node.outputs]]
-    inner = [each for node in graph.nodes for each in node.subgraphs]
-    return all(value.dtype is not dtypes.string for value in values) and all(map(can_compile, inner))
+    if (known := graph.derived.get(can_compile)) is None:
+        values = [*graph.inputs, *[value for node in graph.nodes for value in node.outputs]]
+        inner = [each for node in graph.nodes for each in node.subgraphs]
+        has_strings = any(value.dtype is dtypes.string for value in values)
+        known = graph.derived[can_compile] = not has_strings and all(map(can_compile, inner))
+    return known
 
 
 def _work(op: Op, inputs: Sequence[Spec], outputs: Sequence[Spec], attrs: Attrs) -> int:
