@@ -1,5 +1,7 @@
 """Long causal attention skips the masked half and is never held whole, and must still equal the plain formula."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 
@@ -42,3 +44,17 @@ def test_the_gradient_of_two_layers_holds_no_whole_scores(heads):
     compiled = pt.function(slope(lambda *qkv: pt.nn.attention(*qkv, causal=True)))
     np.testing.assert_allclose(compiled(x), slope(lambda *qkv: plain(*qkv, np.array(True)))(x), atol=1e-10)
     assert max(buffer.size for kernel in compiled.lower(x).kernels for buffer in kernel.writes) < 700 * 700 / 4
+
+
+def test_an_eager_gradient_saves_no_scores():
+    x = pt.asarray(np.random.default_rng(0).normal(size=(2, 3000, 8)))
+    slope = pt.grad(lambda x, attend: pt.sum(pt.sin(attend(x, 2 * x, -x))))
+    pt.context().clear_caches()
+    tracemalloc.start()
+    try:
+        found = slope(x, lambda *qkv: pt.nn.attention(*qkv, causal=True))
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < 3000 * 3000 * 8
+    np.testing.assert_allclose(found, slope(x, lambda *qkv: plain(*qkv, np.array(True))), atol=1e-10)

@@ -20,9 +20,11 @@ from plait.core.scope import blamed, current
 from plait.core.spec import Spec
 from plait.core.trace import Trace
 from plait.core.value import Value, full
+from plait.primitives.dot import dot
 from plait.transforms.rules import Flags, HigherOrder, Pull, Tangents, chosen, derived, is_seen, placed, present
 from plait.transforms.sums import Excerpt, accumulating, added
 
+_SHALLOW, _HUGE = 256, 1 << 20
 _BACKWARD = " (backward)"
 
 
@@ -271,11 +273,19 @@ def _is_excerpt(node: Node) -> bool:
     return len(sizes) == 2 and sizes[0] >= 16 * sizes[1]
 
 
+def _is_wide(node: Node) -> bool:
+    """Whether it is a shallow product with a huge result, such as attention's scores, which is cheaper made again."""
+    if node.op is not dot or dims.estimate(node.inputs[0].shape[-1]) > _SHALLOW:
+        return False
+    size, *operands = (dims.estimate(value.spec.size) for value in (*node.outputs, *node.inputs))
+    return size >= max(_HUGE, 4 * sum(operands))
+
+
 class Split:
     """A graph as a `forward` graph with more outputs at the end, and backward graphs that take the `kept` values.
 
-    Only results that fill a buffer anyway are saved. Views and elementwise work are done again. In a loop's body, so
-    is all that depends on none of the first `varying` inputs, which would be saved at each trip.
+    Only results that fill a buffer anyway are saved. Views, elementwise work and wide products are done again. In a
+    loop's body, so is all that depends on none of the first `varying` inputs, which would be saved at each trip.
     """
 
     def __init__(self, graph: Graph, wanted: Flags, varying: int | None = None) -> None:
@@ -286,7 +296,7 @@ class Split:
             if varying is None or not changing.isdisjoint(node.inputs) or is_seen([node]):
                 changing.update(node.outputs)
                 is_excerpt = varying is not None and _is_excerpt(node)
-                stored += () if node.op.element and not is_excerpt else node.outputs
+                stored += () if (node.op.element and not is_excerpt) or _is_wide(node) else node.outputs
         at_hand = {*inputs, *stored, *changing.intersection(outputs)}
         needed = at_hand if joint.is_stuck else at_hand & joint.way_back(at_hand)[1]
         if varying is None:  # called by itself, a backward graph reads its symbols off its inputs
