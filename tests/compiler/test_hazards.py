@@ -29,6 +29,8 @@ UPDATES = {
     "shift": lambda xp, a, b: (xp.concat([a[-1:], a[:-1]]), xp.concat([b[:, 1:], a[:, :1]], axis=1)),
     "part of the old in the new": lambda xp, a, b: (placed(a * 2, np.s_[2:4], a[2:4]), placed(b, np.s_[1:], b[:-1])),
     "own first row": lambda xp, a, b: (a - a[0], b - xp.sum(b, axis=0)),
+    "both from both": lambda xp, a, b: (a * b + 1, a - xp.max(b, axis=1, keepdims=True)),
+    "neighbours": lambda xp, a, b: (a * 2, b + xp.roll(a, 1, axis=0) - xp.roll(b, -1, axis=1)),
     "running": lambda xp, a, b: (xp.cumulative_sum(a, axis=0), xp.cumulative_sum(b, axis=1)),
     "gather": lambda xp, a, b: (a[xp.argmax(b, axis=1)], placed(b, xp.argmin(a, axis=1), a)),
 }

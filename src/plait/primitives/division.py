@@ -42,7 +42,7 @@ def _integer_divmod(a: Expr, b: Expr) -> tuple[Expr, Expr]:
     is_signed = a.dtype.kind == "int"
     if b.op == "const" and 0 < b.attr <= a.dtype.limits[1]:  # LLVM then multiplies, most cheaply without signs
         signs = a >> a.dtype.bits - 1 if is_signed else a.like(0)
-        quotient = unsigned_bits(a ^ signs).apply("quot", b.attr).bitcast(a.dtype) ^ signs
+        quotient = unsigned_bits((a ^ signs) & a.dtype.limits[1]).apply("quot", b.attr).bitcast(a.dtype) ^ signs
         return quotient, a - quotient * b
     may_trap = b.eq(0) | b.eq(-1) if is_signed else b.eq(0)
     divisor = select(may_trap, 1, b)

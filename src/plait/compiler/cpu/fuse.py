@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from plait.base import dims
 from plait.base.dims import Dim, Var, estimate
-from plait.compiler.cpu.nests import PARALLEL_CYCLES, Nest
+from plait.compiler.cpu.nests import PARALLEL_CYCLES, Loops, Nest
 from plait.compiler.cpu.plan import chunks_symbol
 from plait.compiler.cpu.recompute import recompute
 from plait.compiler.cpu.streams import fetching_ahead, streaming_out
@@ -130,9 +130,14 @@ def _join_small(groups: dict[tuple[Step, ...], Dim]) -> dict[tuple[Step, ...], D
 def _shared_rows(first: Step, second: Step) -> Dim:
     if not isinstance(first, Nest) or not isinstance(second, Nest) or first.crosses:
         return 0
-    if second.stage.out.overwrites in first.reads and first.stage.out is not second.stage.out:
+    rows = dims.common_divisor(first.rows_of(first.stage.out), second.rows_of(first.stage.out))
+    new = second.stage.out
+    if new.overwrites is None or new.overwrites not in first.reads or first.stage.out is new:
+        return rows
+    if not isinstance(first, Loops) or not isinstance(second, Loops):
         return 0
-    return dims.common_divisor(first.rows_of(first.stage.out), second.rows_of(first.stage.out))
+    # A tile may overwrite its rows of an input once it has read them, if no other tile reads those.
+    return dims.common_divisor(rows, dims.common_divisor(first.rows_of(new.overwrites), second.rows_of(new)))
 
 
 def _joint_rows(first: _Group, second: _Group, target: Target) -> Dim:
