@@ -51,3 +51,33 @@ def test_a_new_number_of_rows(compiles):
         if rows == 400:
             compiles.clear()
     assert compiles == []
+
+
+def test_attention_over_a_growing_length(compiles):
+    data = np.random.default_rng(0).standard_normal((2, 12, 400, 32), np.float32)
+    q = pt.asarray(data[:, :, :1])
+    for length in (298, 299, 310, 333):
+        keys = data[:, :, :length]
+        weights = np.exp(data[:, :, :1].astype(np.float64) @ keys.mT / 32**0.5)
+        wanted = weights / weights.sum(-1, keepdims=True) @ keys
+        turned = pt.permute_dims(pt.asarray(keys.swapaxes(1, 2)), (0, 2, 1, 3))
+        for k in (pt.asarray(keys), pt.asarray(data)[:, :, :length], turned):
+            assert_allclose(pt.nn.softmax(q @ k.mT / 32**0.5) @ k, wanted, atol=1e-5)
+            assert_allclose(pt.nn.attention(q, k, k, causal=True), wanted, atol=1e-5)
+        if length == 298:
+            compiles.clear()
+    assert compiles == []
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_views_of_any_layout(seed):
+    rng = np.random.default_rng(seed)
+    for _ in range(6):
+        data = rng.standard_normal(rng.integers(90, 110, 3), np.float32)
+        key = tuple(
+            slice(rng.choice([None, 1, 7]), None) if step == 1 else slice(None, None, step)
+            for step in rng.choice([1, 1, 2, -1], 3)
+        )
+        order = tuple(map(int, rng.permutation(3)))
+        x, wanted = pt.permute_dims(pt.asarray(data)[key], order), data[key].transpose(order)
+        assert_array_equal(x * x[:1] - x[:, :1], wanted * wanted[:1] - wanted[:, :1])

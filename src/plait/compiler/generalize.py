@@ -4,8 +4,9 @@ The general graph runs only at the sizes of a graph that it was made from, so an
 right; a poor one just makes a graph that no other shape shares.
 """
 
+import itertools
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 
 import numpy as np
 
@@ -21,6 +22,7 @@ from plait.primitives.views import broadcast
 _MAX_NODES = 128
 _LEAST_SIZE = 4
 _WIDEST_BORDER = 8
+_LONG, _ROUND = 64, 8
 _USUAL_NUMBERS = (0, 0.5, 1, 2, math.inf)
 
 _shared: Cache[Hashable, Graph] = Cache(4096)
@@ -74,9 +76,32 @@ def _with_numbers_as_inputs(graph: Graph) -> tuple[Graph, list[np.ndarray]]:
     return graph.replace(inputs=inputs, nodes=nodes), numbers
 
 
+def _has_fixed_width(shape: Shape) -> bool:
+    """The innermost loops gain most from fixed bounds. But a long, odd last axis of a batch is likely a length."""
+    return len(shape) == 2 or (len(shape) > 2 and (shape[-1] < _LONG or shape[-1] % _ROUND == 0))
+
+
+def _near(number: int, size: int) -> bool:
+    return abs(number - size) <= min(_WIDEST_BORDER, size // 8)
+
+
+def general_strides(strides: Sequence[int], shape: Shape, general: Shape) -> Shape:
+    """The strides of an input, in the symbols of its `general` shape where they seem to follow from its sizes."""
+    result: list[Dim] = [stride * (size != 1) for stride, size in zip(strides, shape, strict=True)]
+    axes = sorted((axis for axis in range(len(shape)) if result[axis] != 0), key=lambda axis: abs(strides[axis]))
+    for inner, outer in itertools.pairwise(axes):
+        pitch, rest = divmod(strides[outer], strides[inner])
+        size = int(shape[inner])
+        if not rest and pitch % size == 0:
+            result[outer] = result[inner] * general[inner] * (pitch // size)
+        elif not rest:
+            result[outer] = result[inner] * (general[inner] + (pitch - size) if _near(pitch, size) else pitch)
+    return tuple(result)
+
+
 def _with_symbols(graph: Graph) -> Graph:
     shapes = [value.shape for value in graph.inputs]
-    widths = {shape[-1] for shape in shapes if len(shape) > 1}  # the innermost loops gain most from fixed bounds
+    widths = {shape[-1] for shape in shapes if _has_fixed_width(shape)}
     sizes = [int(size) for size in dict.fromkeys(size for shape in shapes for size in shape) if size not in widths]
     symbols = {
         size: Symbol(f"n{number}", 3 << size.bit_length() - 2).dim
@@ -88,7 +113,7 @@ def _with_symbols(graph: Graph) -> Graph:
         if size in symbols or size in widths or size in sizes:
             return symbols.get(int(size), size)
         for known, symbol in symbols.items():
-            if 0 < size - known <= min(_WIDEST_BORDER, known // 8):
+            if _near(int(size), known):
                 return symbol + (size - known)
         factors: Dim = 1
         for known, symbol in symbols.items():
@@ -104,6 +129,8 @@ def _with_symbols(graph: Graph) -> Graph:
     for node in graph.nodes:
         inputs = tuple(renamed[value] for value in node.inputs)
         attrs = {name: shaped(attr) if name == "shape" else attr for name, attr in node.attrs.items()}
+        if node.op is full and attrs["dtype"].kind == "int" and type(fill := attrs["fill"]) is int and fill >= _LONG:
+            attrs["fill"] = next((size + (fill - known) for known, size in symbols.items() if _near(fill, known)), fill)
         specs = node.op.unpacked(node.op.infer(*[value.spec for value in inputs], **attrs))
         outputs = tuple(
             Value(spec.on(old.spec.device), old.handler) for spec, old in zip(specs, node.outputs, strict=True)

@@ -4,6 +4,7 @@ import dataclasses
 import gc
 import sys
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import partial
 from itertools import repeat
 from typing import Any
 
@@ -153,14 +154,15 @@ class Cpu(Device):
     def _runner(self, graph: Graph) -> Callable[..., Any]:
         if not can_compile(graph) or (graph.is_static and not _is_large(graph)):
             return hot.compiled_when_hot(self, graph)
-        from plait.devices.cpu.native import Native  # slow to import
+        from plait.devices.cpu.layouts import OnPayloads, by_layout  # loads the compiler
 
         general, numbers = generalize(graph)
-        native = Native(self, general, {}, takes_payloads=True)
+        native = OnPayloads(self, general)
         native = general.derived.setdefault(native.pool, native)
-        source, arrays = Source(native=native), [f"x{n}" for n in range(len(graph.inputs))]
-        source.add(f"return native.run({', '.join([*arrays, *map(source.name, numbers)])})")
-        return source.build(arrays)
+        if not graph.is_static:
+            return lambda *arrays: native.run(*arrays)
+        specs = [value.spec for value in graph.inputs]
+        return by_layout(len(specs), partial(native.code_for, specs), numbers)
 
     def trim(self) -> None:
         if self.index == 0:  # the CPUs share code, so the first drops that of all

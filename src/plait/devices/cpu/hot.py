@@ -46,30 +46,34 @@ def _numpy_calls(nodes: Sequence[Node]) -> int:
 
 
 def _counting(device: Device, graph: Graph, through_numpy: Callable[..., Any]) -> Callable[..., Any]:
-    calls, native, each = 0, None, _numpy_calls(graph.nodes)
-    gapped: Any = None
-    is_long = max(value.spec.size for value in graph.outputs or graph.inputs) >= _CALL_ELEMENTS
-
-    def for_gaps(*arrays: np.ndarray) -> Any:
-        """Code for a layout repays only long work. It must also lay the results out as NumPy does."""
-        return (gapped.run if all(map(_is_row_major, arrays)) else through_numpy)(*arrays)
+    calls, compiled, each = 0, None, _numpy_calls(graph.nodes)
 
     def run(*arrays: np.ndarray) -> Any:
-        nonlocal calls, native, gapped
-        if native is None:
+        nonlocal calls, compiled
+        if compiled is None:
             if (calls := calls + each) < HOT_CALLS:
                 return through_numpy(*arrays)
-            from plait.devices.cpu.native import Native  # loads LLVM
-
-            gapped = Native(device, graph, {}, takes_payloads=True)
-            native = Native(device, graph, {}, takes_payloads=True, for_gaps=for_gaps if is_long else through_numpy)
-        return native.run(*arrays)
+            compiled = _compiled(device, graph, through_numpy)
+        return compiled(*arrays)
 
     return run
 
 
-def _is_row_major(array: np.ndarray) -> bool:
-    strides = array.strides
+def _compiled(device: Device, graph: Graph, through_numpy: Callable[..., Any]) -> Callable[..., Any]:
+    from plait.devices.cpu.layouts import OnPayloads, by_layout, is_contiguous  # loads the compiler
+
+    native, specs = OnPayloads(device, graph), [value.spec for value in graph.inputs]
+    is_long = any(value.spec.size >= _CALL_ELEMENTS for value in graph.outputs)
+
+    def choose(strides: Sequence[tuple[int, ...]]) -> Callable[..., Any]:
+        """Code for inputs with gaps repays only long work. It must also lay the results out as NumPy does."""
+        suits = all(map(is_contiguous, specs, strides)) or (is_long and all(map(_is_row_major, strides)))
+        return native.code_for(specs, tuple(strides)) if suits else through_numpy
+
+    return by_layout(len(specs), choose)
+
+
+def _is_row_major(strides: tuple[int, ...]) -> bool:
     return len(strides) < 2 or (strides[-1] > 0 and sorted(strides, reverse=True) == list(strides))
 
 
