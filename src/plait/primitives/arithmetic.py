@@ -55,6 +55,7 @@ scale: Elementwise = elementwise(
     lambda t, slope: select(t.eq(0), t, t * slope),
     [lambda t, slope, y: slope, lambda t, slope, y: t],
     cost=2,
+    kernel_cost=6,
 )
 unscale: Elementwise = elementwise(
     "unscale",

@@ -52,4 +52,5 @@ where: Elementwise = elementwise(
         Pull(lambda t, condition, *_: where(condition, t.like(0), t)),
     ],
     conditions=1,
+    kernel_cost=10,  # NumPy branches on each element
 )
