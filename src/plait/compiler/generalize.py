@@ -129,7 +129,8 @@ def _with_symbols(graph: Graph) -> Graph:
     for node in graph.nodes:
         inputs = tuple(renamed[value] for value in node.inputs)
         attrs = {name: shaped(attr) if name == "shape" else attr for name, attr in node.attrs.items()}
-        if node.op is full and attrs["dtype"].kind == "int" and type(fill := attrs["fill"]) is int and fill >= _LONG:
+        fill = node.attrs["fill"] if node.op is full and node.outputs[0].dtype.kind == "int" else None
+        if type(fill) is int and fill >= _LONG:  # such as the offset of a causal mask
             attrs["fill"] = next((size + (fill - known) for known, size in symbols.items() if _near(fill, known)), fill)
         specs = node.op.unpacked(node.op.infer(*[value.spec for value in inputs], **attrs))
         outputs = tuple(
