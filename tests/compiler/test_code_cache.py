@@ -19,6 +19,7 @@ from plait.compiler.cpu.binary import Size, label
 from plait.compiler.cpu.build import Build
 from plait.compiler.llvm import backend, elf
 from plait.compiler.llvm.builder import Module
+from plait.compiler.llvm.pieces import Effort
 from plait.core.value import PRIMITIVES
 
 MAPS_CODE = (sys.platform, platform.machine()) == ("linux", "x86_64")
@@ -141,7 +142,10 @@ def test_a_long_program_is_translated_in_pieces_that_either_linker_can_join(monk
         monkeypatch.setattr(elf, "load", refuse)
         assert np.array_equal(pt.function(lambda x: program(pt, x))(x).numpy(), mapped)
     np.testing.assert_allclose(mapped, program(np, x), atol=1e-5)
-    assert any(job.is_hasty for job in jobs) and sum("define hidden void @stage" in job.ir for job in jobs) > 1
+    assert (
+        any(job.effort is Effort.HASTY for job in jobs)
+        and sum("define hidden void @stage" in job.ir for job in jobs) > 1
+    )
     assert gc.isenabled() and "plait-compiler" not in [thread.name for thread in threading.enumerate()]
 
 

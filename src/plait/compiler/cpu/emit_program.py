@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import cache
 
 from plait.base import dims, dtypes
 from plait.base.dims import Dim, Symbol
@@ -97,6 +98,7 @@ class _Writer:
         scratch = {size * (1 if kernel.chunks == 1 else threads): None for kernel, (_, size) in self.scratch.items()}
         self.size = memory.ALIGNMENT + self.arena.size + dims.ceiling(scratch)
         self.functions: dict[Hashable, str] = {}
+        self.by_text: dict[str, str] = {}
         self.work: Counter[Function] = Counter()
         """The least that is done in one pass through the lines of each function that calls stages."""
         self.imports: dict[str, Unit] = {}
@@ -223,6 +225,7 @@ class _Writer:
         fetches = prefetch.plan(kernel, self.target)
         with _tiles(f, kernel, start, stop, grain) as (low, high), e.scope({}):
 
+            @cache
             def address(buffer: Buffer) -> str:
                 if buffer in kernel.scratch:  # moved back, so that the tile's own rows land in the scratch
                     shift = f.mul(low, e.index(_row_bytes(buffer, kernel)))
@@ -237,21 +240,24 @@ class _Writer:
                 row = e.index(_row_bytes(buffer, kernel))
                 return f.at(address(buffer), f.mul(low, row)), f.mul(f.sub(high, low), row)
 
+            scaled = cache(lambda steps: [("i64", f.mul(row, e.index(steps))) for row in (low, high)])
+            shared = [("i1", f.compare("ne", low, start)), ("ptr", f.at(own, e.index(scratch.size)))]
             for nest in kernel.nests:
                 ahead = [fetch_queue.contiguous(f, self.target, *extent(fetch)) for fetch in fetches.get(nest, [])]
                 queue = fetch_queue.write_queue(f, ahead) if isinstance(nest, Product) else "null"
                 depth, steps = (0, 0) if is_whole else nest.cut(kernel.rows)
                 arguments: list[tuple[str, Int]] = [("ptr", address(b)) for b in emit_nest.buffers_of(nest)]
                 arguments += [("i64", e.index(symbol.dim)) for symbol in nest.stage.symbols]
-                arguments += [("i64", f.mul(row, e.index(steps))) for row in (low, high)]
-                arguments += [("i1", f.compare("ne", low, start)), ("ptr", f.at(own, e.index(scratch.size)))]
-                f.call("void", self._function(nest, depth), *arguments, ("ptr", queue))
+                f.call("void", self._function(nest, depth), *arguments, *scaled(steps), *shared, ("ptr", queue))
 
     def _function(self, nest: Nest, depth: int) -> str:
         key = emit_nest.code_key(nest), depth
         if key not in self.functions:
-            self.functions[key] = f"stage{len(self.functions)}"
-            emit_nest.emit(self.module, self.functions[key], nest, depth, self.target)
+            emit_nest.emit(self.module, name := f"stage{len(self.functions)}", nest, depth, self.target)
+            text = self.module.functions[-1].text().replace(f"@{name}(", "", 1)
+            self.functions[key] = self.by_text.setdefault(text, name)
+            if self.functions[key] != name:  # different nests can come to the same code
+                self.module.functions.pop()
             if isinstance(nest, Product | Pack):
                 self.imports |= emit_products.imports(self.module, nest, self.target)
             elif isinstance(nest, Transpose):

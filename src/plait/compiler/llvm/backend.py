@@ -20,7 +20,7 @@ _TEXT_FOR_A_THREAD = 20_000  # some 20 ms of work
 
 _lock = threading.RLock()
 _names = itertools.count()
-_idle: dict[tuple[str, str, str, bool], list[tuple[Any, Any]]] = defaultdict(list)
+_idle: dict[tuple[str, str, str, int], list[tuple[Any, Any]]] = defaultdict(list)
 """Machines and their pass builders. Each serves one thread at a time."""
 
 hold_during_fork(lambda: _lock)
@@ -65,7 +65,7 @@ def generate(jobs: Sequence[Job], threads: int) -> list[bytes]:
 
 def _generate(job: Job) -> bytes:
     """The IR is already scheduled, so only stack slots need a pass of their own."""
-    idle = _idle[job.triple, job.cpu, job.features, job.is_hasty]
+    idle = _idle[job.triple, job.cpu, job.features, job.effort]
     try:
         machine, builder = idle.pop()
     except IndexError:
@@ -89,7 +89,7 @@ def _new_machine(job: Job) -> tuple[Any, Any]:
     else:
         llvm.initialize_all_targets()
         llvm.initialize_all_asmprinters()
-    target, effort = llvm.Target.from_triple(job.triple), 0 if job.is_hasty else 2
+    target, effort = llvm.Target.from_triple(job.triple), int(job.effort)
     machine = target.create_target_machine(job.cpu, job.features, opt=effort, reloc="pic", codemodel="small", jit=True)
     return machine, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=1))
 

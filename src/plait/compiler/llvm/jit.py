@@ -10,6 +10,7 @@ from msgspec import Struct
 
 from plait.base.builtin import keep_forever
 from plait.compiler.llvm import disk_cache, elf
+from plait.compiler.llvm.pieces import Effort
 
 loaded: "weakref.WeakSet[Library]" = weakref.WeakSet()
 
@@ -19,12 +20,12 @@ class Job(NamedTuple):
     cpu: str
     features: str
     ir: str
-    is_hasty: bool = False
+    effort: Effort = Effort.FULL
     is_assembly: bool = False
 
     @property
     def cost(self) -> int:
-        return len(self.ir) // (5 if self.is_hasty else 1)
+        return len(self.ir) // (5 if self.effort is Effort.HASTY else 1)
 
     @property
     def key(self) -> str:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Iterator
+from enum import IntEnum
 from typing import NamedTuple
 
 from plait.compiler.llvm.builder import Function, Module
@@ -10,29 +11,33 @@ _PIECE_LINES = 1200  # about 50 ms of work, against 2 for starting a piece
 _NAME = re.compile(r"@([\w.]+)")
 
 
+class Effort(IntEnum):
+    """LLVM's levels of code generation."""
+
+    HASTY = 0  # five times as quick, but values stay on the stack
+    BRISK = 1  # a fifth quicker, and within 2% of the speed
+    FULL = 2
+
+
 class Piece(NamedTuple):
     ir: str
-    is_hasty: bool = False
-    """It is translated five times as quickly, into code that keeps its values on the stack."""
+    effort: Effort
 
 
 def cut(module: Module, attributes: str, hasty: Collection[str] = ()) -> list[Piece]:
     """`hasty` names the functions whose own speed does not matter."""
-    groups = [
-        (group, is_hasty)
-        for is_hasty in (False, True)
-        for group in _groups([f for f in module.functions if (f.name in hasty) is is_hasty])
-    ]
+    groups = [(group, Effort.BRISK) for group in _groups([f for f in module.functions if f.name not in hasty])]
+    groups += [(group, Effort.HASTY) for group in _groups([f for f in module.functions if f.name in hasty])]
     if len(groups) == 1:
-        return [Piece(module.text(attributes), groups[0][1])]
+        return [Piece(module.text(attributes), Effort.FULL)]
     declarations = module.declarations | {f.name: f"declare {_linkable(f.header)}" for f in module.functions}
     pieces = []
-    for group, is_hasty in groups:
+    for group, effort in groups:
         part = Module()
         part.functions = group
         text = part.text(attributes).replace("define internal ", "define hidden ")
         wanted = sorted(set(_NAME.findall(text)) - {f.name for f in group})
-        pieces.append(Piece("\n".join([*[declarations[name] for name in wanted], text]), is_hasty))
+        pieces.append(Piece("\n".join([*[declarations[name] for name in wanted], text]), effort))
     return pieces
 
 
