@@ -32,6 +32,7 @@ REDUCTIONS = {"all-reduce of 1 MiB": 1 << 18, "all-reduce of 16 MiB": 1 << 22}
 COMPILED, READY = ", within a compiled step", "start of a worker"
 CHAIN_OPS, REDUCTIONS_PER_STEP, ROUND_SECONDS = 1000, 20, 0.05
 LOOPBACK_ONLY = ["unshare", "--net", "--map-root-user", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+THIS_MACHINE_ONLY = {"GLOO_SOCKET_IFNAME": "lo", "TP_SOCKET_IFNAME": "lo", "FI_PROVIDER": "shm", "UCX_TLS": "self,sm"}
 
 Figures = dict[str, float]
 
@@ -171,8 +172,7 @@ RUNNERS: dict[str, tuple[Callable[[int, str, int], Figures], str, int]] = {
 def measure(name: str, rounds: int, prefix: list[str]) -> Figures:
     with TemporaryDirectory() as folder:
         command = [*prefix, sys.executable, "-m", "benchmarks.remote", "--rounds", str(rounds), "--as", name, folder]
-        environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "TP_SOCKET_IFNAME": "lo", "FI_PROVIDER": "shm"}
-        result = subprocess.run(command, env=environment, capture_output=True, text=True)
+        result = subprocess.run(command, env=os.environ | THIS_MACHINE_ONLY, capture_output=True, text=True)
         if result.returncode:
             sys.exit(f"{name} failed:\n{result.stderr[-3000:]}")
         return json.loads(Path(folder, "figures").read_text())
@@ -181,8 +181,8 @@ def measure(name: str, rounds: int, prefix: list[str]) -> Figures:
 def run_ranks(name: str, folder: str, rounds: int) -> int:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         meeting = os.path.join(folder, str(probe.getsockname()[1]))  # a file for some peers, and a port for others
-    mpiexec = shutil.which("mpiexec", path=os.pathsep.join([os.path.dirname(sys.executable), os.defpath]))
-    launcher = [str(mpiexec), "-hosts", "127.0.0.1", "-n", "2"] if name == "mpi" else []
+    # MPICH's usual launcher listens on every interface. This one talks to its ranks over socket pairs.
+    launcher = [str(Path(sys.executable).with_name("mpiexec.gforker")), "-n", "2"] if name == "mpi" else []
     program = "import sys; from benchmarks.remote import run_rank; run_rank(*sys.argv[1:])"
     commands = [
         [*launcher, sys.executable, "-c", program, name, str(n), meeting, str(rounds)] for n in range(RUNNERS[name][2])
