@@ -113,7 +113,7 @@ def test_a_members_parts_are_held_to_their_types(served, key, kind, sent):
     graph = OpGraphs(pt.devices()[0], 1).get(
         collective, [pt.Spec(x.shape, x.dtype)], {"kind": kind, "size": 2, "root": root}
     )
-    label, _ = group._described(kind, root, pt.Spec(x.shape, x.dtype))
+    label, *_ = group._described(kind, root, pt.Spec(x.shape, x.dtype))
     with closing(Link("w", served.address, Key(key), PATIENCE, "CPU:0")) as link:
         peer = m.Peer("w", served.address, link.welcome.secret)
         with closing(Link("member", served.address, Key(key), PATIENCE)) as member:

@@ -1,4 +1,8 @@
+import os
+import signal
 from concurrent import futures
+from functools import reduce
+from itertools import cycle
 
 import numpy as np
 import pytest
@@ -32,6 +36,23 @@ def test_every_member_gets_the_bits_that_local_members_do(trio, members):
     for remote, local in zip(*found, strict=True):
         np.testing.assert_array_equal(remote, local, strict=True)
     np.testing.assert_array_equal(found[0][0], sum(parts[0]))
+
+
+@pytest.mark.parametrize("members", [2, 3])
+@pytest.mark.parametrize("sizes", [[1 << 15], [1 << 18], [1_000_003], [1, 0, 70_001, 17, 300_000, 5], [1500] * 90])
+def test_large_sums_on_one_machine_are_those_of_numpy(cluster, members, sizes):
+    random, group = np.random.default_rng(1), pt.ParallelDevice(cluster.cpus[:members])
+    for op, dtypes in [("sum", ["float32", "int8", "float64"]), ("mean", ["float32", "float64"])] * 2:
+        parts = [random.integers(-99, 99, (members, size)).astype(dtype) for size, dtype in zip(sizes, cycle(dtypes))]
+        parts[0] /= 7
+        parts[0][:, 0] = 3e38  # NumPy must not warn of the overflow
+        totals = pt.all_reduce([group.pack(list(part))[::-1] for part in parts], op)
+        pt.broadcast_from(totals, 1)  # frames pass through the same shared memory
+        for total, part in zip(totals, parts, strict=True):
+            with np.errstate(over="ignore"):
+                expected = reduce(np.add, part)[::-1]
+            for found in group.unpack(total):
+                np.testing.assert_array_equal(found, expected / members if op == "mean" else expected, strict=True)
 
 
 def test_a_step_is_one_frame_to_each_worker_and_no_tensor_passes_the_client(cluster, monkeypatch):
@@ -128,10 +149,25 @@ def test_a_member_that_is_busy_before_its_first_collective_is_not_silent(trio):
             assert group.unpack(pt.all_reduce(parts, "sum"))[1].item() == 3
 
 
-def test_cancelling_releases_every_member(cluster):
+@pytest.mark.parametrize("size", [1, 1 << 19])
+def test_cancelling_releases_every_member(cluster, size):
     group = pt.ParallelDevice(cluster.cpus[:2])
-    step = pt.function(lambda x: pt.all_reduce(spin(x), "sum"))
+    step = pt.function(lambda x: pt.all_reduce(pt.broadcast_to(spin(x), size), "sum")[-1])
     step(group.pack([-1.0, -1.0]))
     with pytest.raises(pt.errors.Cancelled), pt.Cancellation() as c, after(0.1, c.cancel):
         step(group.pack([-1.0, 1.0]))
     assert group.unpack(step(group.pack([-1.0, -2.0])))[0].item() == -3
+
+
+@pytest.mark.parametrize(
+    ("fault", "error"), [(signal.SIGKILL, pt.errors.Unavailable), (signal.SIGSTOP, pt.errors.DeadlineExceeded)]
+)
+def test_a_member_that_is_lost_in_the_middle_of_a_large_sum_is_named(fault, error):
+    with pt.cluster.local(workers=2, silence_timeout=3) as cluster:
+        group = pt.ParallelDevice(cluster.cpus)
+        x = group.replicate(np.ones(1 << 22, np.float32))
+        pt.all_reduce(x)
+        with pytest.raises(error, match="task:1"), after(0.05, os.kill, cluster.pids[1], fault):
+            while True:
+                pt.all_reduce(x)
+        assert group.unpack(x)[0].numpy().min() == 1

@@ -48,6 +48,42 @@ def test_tls_frames_survive_being_cut_anywhere(key, piece):
             np.testing.assert_array_equal(batch[0].array, array, strict=True)
 
 
+@pytest.mark.parametrize("over_tls", [False, True])
+def test_heartbeats_go_on_after_they_have_filled_the_socket(key, over_tls):
+    """As they do when a client reads nothing during a long op."""
+    (first, second), key, sessions = socket.socketpair(), Key(key), (None, None)
+    with first, second:
+        first.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 12)
+        if over_tls:
+            sessions = Tls(first, key.client), Tls(second, key.server)
+            for shake in [in_thread(session.shake_hands, time.monotonic() + PATIENCE) for session in sessions]:
+                shake.result(PATIENCE)
+        sender, receiver = Channel(first, sessions[0]), Channel(second, sessions[1])
+        for _ in range(2):
+            before = receiver.received_bytes
+            for _ in range(5000):
+                sender.beat()
+            assert receiver.receive() is None
+            assert 0 < receiver.received_bytes - before < 4 * 5000
+        sender.post([m.Free([7])])
+        assert sender.push()
+        assert receiver.receive() == [m.Free([7])]
+
+
+def test_a_handshake_that_trickles_ends_at_its_deadline(key):
+    record = iter(b"\x16\x03\x01\x40\x00" + bytes(1 << 14))
+
+    class Trickle(socket.socket):
+        def recv_into(self, place):
+            time.sleep(0.0005)
+            place[0] = next(record)
+            return 1
+
+    first, second = socket.socketpair()
+    with first, Trickle(fileno=second.detach()) as slow, pytest.raises(TimeoutError):
+        Tls(slow, Key(key).server).shake_hands(time.monotonic() + 0.05)
+
+
 def test_a_worker_starts_without_the_libraries_that_are_slow_to_load():
     loaded = python("import sys, plait.cluster.worker.process; print(*sys.modules)").split()
     assert "plait.cluster.net.frames" in loaded

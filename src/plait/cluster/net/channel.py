@@ -30,11 +30,13 @@ class Channel:
         self, connection: socket.socket, tls: Tls | None = None, outward: Ring | None = None, inward: Ring | None = None
     ) -> None:
         connection.setblocking(False)
-        self._socket, self._fd, self._outward, self.inward = connection, connection.fileno(), outward, inward
+        self._socket, self._fd, self.outward, self.inward = connection, connection.fileno(), outward, inward
         self._wire = tls or connection
         self._lock = threading.Lock()  # two threads inside one TLS session crash the interpreter
         self._encoder = frames.Encoder()
         self._unsent: deque[tuple[bytes | memoryview, Ring | None]] = deque()
+        self._unbeaten = b""
+        """The rest of a heartbeat that found the socket full. It goes before anything else."""
         self._unread = bytearray()
         self._frames = self._read_frames()
         self._awaited = self._fd, select.POLLOUT
@@ -54,10 +56,13 @@ class Channel:
     def post(self, batch: Sequence[Message]) -> None:
         """Queue messages for `push`. Their large arrays must not change until the channel is drained."""
         with self._lock:
+            if self._unbeaten:
+                self._unsent.append((self._unbeaten, None))
+                self._unbeaten = b""
             for header, bodies in self._encoder.frames(batch):
                 self._unsent.append((header, None))
                 for body in bodies:
-                    self._unsent.append((body, self._outward if len(body) >= ring.LEAST_BYTES else None))
+                    self._unsent.append((body, self.outward if len(body) >= ring.LEAST_BYTES else None))
 
     def push(self) -> bool:
         """Send what can be sent now, and say whether that was everything."""
@@ -81,15 +86,10 @@ class Channel:
 
     def beat(self) -> None:
         """Show that this side is alive. Any thread may call it; a fault is left for the channel's owner to find."""
-        with self._lock:
-            if self._unsent or self.is_closed:
-                return
-            try:
-                count = self._send(frames.HEARTBEAT)
-            except Unavailable:
-                return
-            if count < len(frames.HEARTBEAT):  # TLS must be given the same bytes again
-                self._unsent.append((frames.HEARTBEAT[count:], None))
+        with self._lock, suppress(Unavailable):
+            if not self._unsent and not self.is_closed:
+                data = self._unbeaten or frames.HEARTBEAT
+                self._unbeaten = data[self._send(data) :]
 
     def receive(self) -> list[Any] | None:
         """The messages of the next frame, or None if it has not all come."""
@@ -113,9 +113,9 @@ class Channel:
             self.is_closed = True
             self._socket.close()
             self._unsent.clear()
-            for each in filter(None, (self._outward, self.inward)):
+            for each in filter(None, (self.outward, self.inward)):
                 each.close()
-            self._outward = self.inward = None
+            self.outward = self.inward = None
             self._frames = iter(())
 
     def _send(self, data: bytes | memoryview) -> int:

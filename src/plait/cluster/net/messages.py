@@ -8,7 +8,7 @@ from msgspec import Meta, Struct
 from plait.base import errors
 from plait.base.errors import Error, InvalidArgument
 
-VERSION = 2
+VERSION = 3
 CONNECT_SECONDS = 10.0
 SILENCE_SECONDS = 15.0
 COLLECTIVE_SECONDS = 300.0

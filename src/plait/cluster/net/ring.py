@@ -7,30 +7,26 @@ full, which keeps the slots in order with the headers; an eventfd counts the slo
 import fcntl
 import mmap
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 
 IS_SUPPORTED = hasattr(os, "memfd_create") and hasattr(os, "eventfd")
 LEAST_BYTES = 1 << 15
 SLOT_BYTES, SLOTS = 1 << 19, 8
-_BYTES = SLOT_BYTES * SLOTS
-
-Take = Callable[[memoryview, memoryview], None]
-
-
-def copy(place: memoryview, slot: memoryview) -> None:
-    place[:] = slot
+TRAY_BYTES = 1 << 19
+_SLOTTED = SLOT_BYTES * SLOTS
+_BYTES = _SLOTTED + 2 * TRAY_BYTES
 
 
 class Ring:
     """One direction of one connection."""
 
     def __init__(self, memory: memoryview, emptied: int) -> None:
-        self._slots = [memory[start : start + SLOT_BYTES] for start in range(0, _BYTES, SLOT_BYTES)]
+        self._slots = [memory[start : start + SLOT_BYTES] for start in range(0, _SLOTTED, SLOT_BYTES)]
         self._position, self._free = 0, SLOTS
         self.emptied = emptied
-        self.take: Take = copy
-        """Empties a slot into its place. A sum adds on the way, which saves a pass over memory."""
+        self.trays = [memory[start : start + TRAY_BYTES] for start in range(_SLOTTED, _BYTES, TRAY_BYTES)]
+        """Memory that no frame uses, in which the two sides can work by turns."""
 
     def write(self, data: memoryview) -> int:
         """Fill one slot, if one is free, and say how many bytes that took."""
@@ -46,7 +42,7 @@ class Ring:
 
     def read(self, place: memoryview) -> int:
         slot = self._next(len(place))
-        self.take(place[: len(slot)], slot)
+        place[: len(slot)] = slot
         os.eventfd_write(self.emptied, 1)
         return len(slot)
 
@@ -56,6 +52,7 @@ class Ring:
 
     def close(self) -> None:
         self._slots.clear()
+        self.trays.clear()
         os.close(self.emptied)
 
 

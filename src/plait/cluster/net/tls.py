@@ -24,8 +24,8 @@ class Tls:
         self._sealed_count = 0
 
     def shake_hands(self, deadline: float) -> None:
-        while True:
-            self._socket.settimeout(max(deadline - monotonic(), 0.001))
+        while (left := deadline - monotonic()) > 0:
+            self._socket.settimeout(left)
             try:
                 self._session.do_handshake()
                 return self._socket.sendall(self._outgoing.read())
@@ -37,6 +37,7 @@ class Tls:
                 with suppress(OSError):
                     self._socket.sendall(self._outgoing.read())  # the alert that says why
                 raise
+        raise TimeoutError("timed out")
 
     def send(self, data: bytes | memoryview) -> int:
         """Bytes count as sent once all their records are. Until then, each call must be given the same ones."""

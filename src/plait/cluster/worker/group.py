@@ -2,16 +2,17 @@
 
 import functools
 import zlib
-from collections import deque
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from plait.base import dtypes
+from plait.base.cache import Cache
 from plait.base.errors import InvalidArgument
 from plait.cluster.net import messages as m
 from plait.cluster.net import ring
+from plait.cluster.worker.local_sum import LocalSum, add_up
 from plait.cluster.worker.mesh import Arrays, Mesh
 from plait.cluster.worker.program import Program
 from plait.core.handler import Attrs, Device, Values
@@ -41,25 +42,33 @@ class Group(Share):
         super().__init__(request.rank, len(request.members), lambda parts: [parts])
         self._device, self._mesh = session.device, Mesh(session, request)
         self._op_graphs = OpGraphs(session.device, 256)
+        self._local_sums: Cache[tuple[Spec, ...], LocalSum] = Cache(256)
+        is_local = all(peer.address.startswith("unix:") for peer in request.members)
+        self._is_local = is_local and ring.IS_SUPPORTED and self.size > 1
 
     def call(self, program: Program, values: list[Value]) -> Values:
         program.result_specs(values)
         self._mesh.connect()
+        if (node := program.only_node) and node.op is collective:
+            return self.collective(self._device, values, node.attrs)
         return self.run(self._device, program.graph, values)
 
     def close(self) -> None:
         self._mesh.close()
+        self._local_sums.clear()
 
     def collective(self, device: Device, inputs: Sequence[Value], attrs: Attrs) -> Values:
         kind, root, size = attrs["kind"], attrs["root"], self.size
         if attrs["size"] not in (0, size) or root >= size:
             raise InvalidArgument(f"the collective {dict(attrs)} does not suit {size} members")
-        label, is_plain = _described(kind, root, *[value.spec for value in inputs])
-        arrays = list(map(device.to_numpy, inputs))
+        specs, arrays = tuple([value.spec for value in inputs]), list(map(device.to_numpy, inputs))
+        label, is_plain, is_large = _described(kind, root, *specs)
         if kind in ("sum", "mean"):
-            if size == 2 and is_plain:
+            if is_plain and is_large and self._is_local:
+                return tuple(map(device.from_numpy, self._local_sum(specs)(arrays, kind == "mean", label)))
+            if is_plain and size == 2:
                 return tuple(map(device.from_numpy, self._summed_in_pair(arrays, kind == "mean", label)))
-            if sum(array.nbytes for array in arrays) >= SCATTER_BYTES:
+            if is_large:
                 return tuple(map(device.from_numpy, self._summed(arrays, attrs, label)))
         if kind == "broadcast":
             offered = [arrays if rank == root else [] for rank in range(size)]
@@ -67,37 +76,14 @@ class Group(Share):
         return self._combined_here(self._mesh.swap([arrays] * size, [arrays] * size, label), attrs)
 
     def _summed_in_pair(self, arrays: Arrays, is_mean: bool, label: int) -> Arrays:
-        """Two members swap their parts whole, which is the least that they could send, and add as the bytes come."""
-        other, silenced, chunks = 1 - self.rank, quiet(), deque[np.ndarray]()
-        inward, unstreamed = self._mesh.channels[other].inward, []
-        for n, array in enumerate(arrays):
-            if inward is None or array.nbytes < ring.LEAST_BYTES:
-                unstreamed.append(n)
-            else:
-                flat, step = array.reshape(-1), ring.SLOT_BYTES // array.itemsize
-                chunks += [flat[start : start + step] for start in range(0, flat.size, step)]
-
-        def add(own: np.ndarray, theirs: np.ndarray, total: np.ndarray) -> None:
-            first, second = (own, theirs) if other else (theirs, own)
-            silenced.run(np.add, first, second, total)
-            if is_mean:
-                silenced.run(np.multiply, total, 0.5, total)
-
-        def take(place: memoryview, slot: memoryview) -> None:
-            if not chunks or (own := chunks.popleft()).nbytes != len(slot):
-                raise self._mesh.unlike(other)
-            add(own, np.frombuffer(slot, own.dtype), np.frombuffer(place, own.dtype))
-
-        if inward:
-            inward.take = take
-        try:
-            totals = self._mesh.swap((arrays, arrays), (arrays, arrays), label)[other]
-        finally:
-            if inward:
-                inward.take = ring.copy
-        for n in unstreamed:
-            add(arrays[n], totals[n], totals[n])
+        """Two members swap their parts whole, which is the least that they could send."""
+        parts = self._mesh.swap((arrays, arrays), (arrays, arrays), label)
+        for first, second, total in zip(*parts, totals := parts[1 - self.rank], strict=True):
+            quiet().run(add_up, (first, second), total, is_mean)
         return totals
+
+    def _local_sum(self, specs: tuple[Spec, ...]) -> LocalSum:
+        return self._local_sums.get(specs) or self._local_sums.put(specs, LocalSum(self._mesh, self.rank, specs))
 
     def _summed(self, arrays: Arrays, attrs: Attrs, label: int) -> list[np.ndarray]:
         """Each member sums one slice of everything and then shares it, so it sends less than twice what it has."""
@@ -129,6 +115,8 @@ def _joined(arrays: Arrays) -> np.ndarray:
 
 
 @functools.lru_cache(256)
-def _described(kind: str, root: int, *specs: Spec) -> tuple[int, bool]:
-    """The label that the members of such a collective share, and whether NumPy adds its parts as our kernels do."""
-    return zlib.crc32(repr((kind, root, specs)).encode()), all(spec.dtype in _ADDED_AS_THEY_ARE for spec in specs)
+def _described(kind: str, root: int, *specs: Spec) -> tuple[int, bool, bool]:
+    """The label that its members share, whether NumPy adds its parts as our kernels do, and whether they are large."""
+    is_plain = all(spec.dtype in _ADDED_AS_THEY_ARE for spec in specs)
+    is_large = sum(int(spec.size) * spec.dtype.itemsize for spec in specs) >= SCATTER_BYTES
+    return zlib.crc32(repr((kind, root, specs)).encode()), is_plain, is_large

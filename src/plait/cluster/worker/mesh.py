@@ -82,6 +82,11 @@ class Mesh:
             self._require_progress(pending, started)
             channel.wait(awaited.values(), _NAP_SECONDS, sending.values(), self._spinner)
 
+    def meet(self, label: int) -> None:
+        """Return when every member has come this far in the same collective."""
+        nothing = [()] * len(self._members)
+        self.swap(nothing, nothing, label)
+
     def _parts_in(self, batch: list[m.Message], rank: int, expected: Arrays, label: int) -> Arrays:
         """Compiled code will read them, and it checks nothing."""
         parts = batch[0] if len(batch) == 1 else None

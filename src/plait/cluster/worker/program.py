@@ -24,6 +24,10 @@ class Program:
             for out, source in self.reusable.items()
         ):
             raise InvalidArgument("an output can replace only an input of its own type")
+        nodes = self.graph.nodes
+        is_one_op = len(nodes) == 1 and nodes[0].inputs == inputs and nodes[0].outputs == outputs
+        self.only_node = nodes[0] if is_one_op else None
+        """Set if the graph is just this, as that of an eager op is."""
         self._results: Cache[tuple[Spec, ...], tuple[Spec, ...]] = Cache(256)
         self._run: Callable[..., Any] | None = None
 
@@ -62,9 +66,7 @@ class Program:
         return [Value(spec, device, payload) for spec, payload in zip(specs, payloads, strict=True)]
 
     def _overwrite(self, values: list[Value]) -> bool:
-        graph = self.graph
-        if len(graph.nodes) != 1 or self.reusable != {0: 0} or not graph.is_static:
+        node = self.only_node
+        if node is None or self.reusable != {0: 0} or not self.graph.is_static:
             return False
-        (node,) = graph.nodes
-        is_plain = node.inputs == graph.inputs and node.outputs == graph.outputs
-        return is_plain and self.device.overwrite(node.op, values, node.attrs)
+        return self.device.overwrite(node.op, values, node.attrs)
