@@ -4,6 +4,7 @@ import socket
 import subprocess
 import sys
 import threading
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +13,9 @@ from cluster.workers import PATIENCE, Worker, after, eventually, in_thread, spin
 
 import plait as pt
 from plait import errors
-from plait.cluster.net import transport
+from plait.cluster.net import messages, transport
+from plait.cluster.net.link import Link
+from plait.cluster.worker import server
 
 
 @pytest.fixture
@@ -121,6 +124,21 @@ def test_a_killed_worker_fails_its_ops_and_collectives_and_comes_back():
     for pid in pids:
         with pytest.raises(ProcessLookupError):
             os.kill(pid, 0)
+
+
+def test_recovery_leaves_a_worker_that_is_merely_full():
+    with pt.cluster.local(workers=1) as cluster, ExitStack() as links:
+        x, pids = pt.asarray(1, device=cluster.cpus[0]), cluster.pids
+        (task,) = cluster._tasks.values()
+        waiting = in_thread(cluster.store.get, "late")  # so that asking after the worker needs a new connection
+        eventually(lambda: not task._idle)
+        with pytest.raises(errors.ResourceExhausted):
+            for _ in range(server.MAX_CONNECTIONS):
+                last = links.enter_context(closing(Link("w", task.address, None, PATIENCE)))
+        cluster.recover()
+        assert (cluster.pids, x.item()) == (pids, 1)
+        last.ask(messages.Set(0, "late", np.zeros(1, np.uint8), False))
+        assert waiting.result(PATIENCE) == b"\0"
 
 
 def test_a_move_from_a_dead_worker_raises_once(trio, tmp_path):

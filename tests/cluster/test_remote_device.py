@@ -1,6 +1,7 @@
 import gc
 import os
 import signal
+from concurrent import futures
 from contextlib import suppress
 
 import numpy as np
@@ -10,6 +11,7 @@ from cluster.workers import PATIENCE, after, eventually, in_thread, spin
 import plait as pt
 from plait.base import dtypes
 from plait.cluster.net import frames, ring
+from plait.cluster.net.messages import Define
 from plait.cluster.remote import stream
 from plait.core.op import Op
 
@@ -408,6 +410,26 @@ def test_threads_share_a_device(remote):
     for result in [in_thread(work, n) for n in range(4)]:
         result.result(PATIENCE)
     assert v.item() == 200
+
+
+def test_threads_that_first_call_a_program_together_define_it_once(remote, monkeypatch):
+    """A second definition would free the first, which the other thread is about to call."""
+    x, queue, definitions, rivals = pt.asarray(M, device=remote), remote.stream.queue, [], []
+
+    def queue_after_a_rival(request, **options):
+        if type(request) is Define:
+            definitions.append(request)
+            if not rivals:
+                rivals.append(None)
+                rivals.append(in_thread(program, [x._value]))
+                futures.wait(rivals[1:], 0.2)
+        queue(request, **options)
+
+    program = remote.program(pt.function(lambda x: -x).lower(pt.asarray(M)).graph)
+    monkeypatch.setattr(remote.stream, "queue", queue_after_a_rival)
+    results = *program([x._value]), *rivals[1].result(PATIENCE)
+    np.testing.assert_array_equal(list(map(remote.to_numpy, results)), [-M, -M])
+    assert len(definitions) == 1
 
 
 def test_an_async_executor_gives_the_same_results(remote):

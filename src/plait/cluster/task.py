@@ -4,7 +4,7 @@ import dataclasses
 from collections import deque
 from contextlib import suppress
 
-from plait.base.errors import Error, Unavailable
+from plait.base.errors import Error, ResourceExhausted, Unavailable
 from plait.base.names import DeviceName
 from plait.cluster.keys import Key
 from plait.cluster.net import messages as m
@@ -71,6 +71,8 @@ class Task:
         """Why the worker that this connected to does not answer now, if it does not."""
         try:
             self.ask(m.Status(0), seconds)
+        except ResourceExhausted:  # it answers, if only to say that it takes no more connections
+            pass
         except Error as error:
             return error
         return None

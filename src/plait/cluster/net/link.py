@@ -81,7 +81,7 @@ class Link:
         return slot[0]
 
     def wait(self, is_done: Callable[[], Any]) -> None:
-        drive((self,), is_done, self._spinner)
+        drive((self,), is_done, monotonic(), self._spinner)
         if self.failure and not is_done():
             raise self.failure.error()
 
@@ -123,12 +123,11 @@ class Link:
         return self.channel
 
 
-def drive(links: Sequence[Link], is_done: Callable[[], Any], spinner: Spinner | None = None) -> None:
-    """Return when `is_done`, or when a link has failed, as it does when its worker has been silent too long.
+def drive(links: Sequence[Link], is_done: Callable[[], Any], started: float, spinner: Spinner | None = None) -> None:
+    """Return when `is_done`, or when a link has failed, as it does when its worker is silent too long after `started`.
 
     Only the last link's replies wake this thread. Workers answer at about one time, and each wake-up slows them.
     """
-    started = monotonic()
     *others, last = [link.channel for link in links]
     with _Interrupts() as interrupts:
         for link in links:

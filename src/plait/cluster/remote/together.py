@@ -5,6 +5,7 @@ import os
 import threading
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
+from time import monotonic
 
 from plait.base.errors import Cancelled, DeadlineExceeded, Error, ResourceExhausted, Unavailable
 from plait.cluster.net import messages as m
@@ -92,8 +93,9 @@ def _join(streams: Sequence[Stream]) -> list[Handle]:
 def _outcomes(pending: dict[Stream, list[m.Reply]], calls: dict[Stream, m.Call]) -> list[Error]:
     """The members' errors, with the cause first and then those that it led to."""
     errors: list[tuple[int, Error]] = []
+    started = monotonic()
     while pending:
-        drive([stream.link for stream in pending], lambda: any(pending.values()))
+        drive([stream.link for stream in pending], lambda: any(pending.values()), started)
         was_sound = not errors
         for stream, slot in list(pending.items()):
             if slot and slot[0].failure:
