@@ -195,6 +195,8 @@ class Product(Nest):
         return {m: (2, 16 * HEIGHT), n: (self.width, columns), k: (1, rows_to_sum)}.get(axis, (1, 1))
 
     def rows_of(self, buffer: Buffer) -> Dim:
+        if self.matrix_axes[1] in self.tiled:
+            return 1  # a piece does the whole of each panel that starts in it
         return super().rows_of(buffer) if not self.form.is_listed else self._undivided.rows_of(buffer)
 
     @cached_property
