@@ -23,6 +23,7 @@ import ml_dtypes
 import numpy as np
 
 import plait as pt
+from plait.compiler.cpu import target
 
 F32, F64, I64, BOOL, BF16 = map(np.dtype, ["float32", "float64", "int64", "bool", ml_dtypes.bfloat16])
 FLOATS = [F32, F64, np.dtype("float16"), BF16]
@@ -550,7 +551,9 @@ def convolve(p, x):
 
     run = _either(lambda a, w: pt.nn.conv2d(a, w, stride, margin, dilation), reference)
     weights = p.whole(p.input((size, size, x.shape[3], channels), x.dtype))
-    p.apply(f"conv2d {stride} {margin} {dilation}", run, p.whole(x), weights)
+    y = p.apply(f"conv2d {stride} {margin} {dilation}", run, p.whole(x), weights)
+    if p.chance(0.4):
+        convolve(p, y)
 
 
 @op(2)
@@ -743,13 +746,21 @@ def check(seed, device=None, modes=("eager", "compiled"), wrappers=WRAPPERS):
     return digest.hexdigest()[:16]
 
 
+def shrink_caches():
+    """For the rest of this process, which must have compiled nothing yet."""
+    target._cache_bytes = lambda index, usual_kib: {0: 1024, 2: 8192, 3: 16384}[index]
+
+
 def main():
     parser = argparse.ArgumentParser(description="Check the random programs with seeds in a range.")
     parser.add_argument("range", type=int, nargs="+", help="start, stop and perhaps a step")
     parser.add_argument("--device")
     parser.add_argument("--modes", nargs="+", choices=["eager", "compiled"], default=["eager", "compiled"])
     parser.add_argument("--wrappers", nargs="+", choices=sorted(set(WRAPPERS)), default=WRAPPERS)
+    parser.add_argument("--tiny-caches", action="store_true", help="so that small programs are scheduled as huge ones")
     options, failures = parser.parse_args(), 0
+    if options.tiny_caches:
+        shrink_caches()
     for seed in range(*options.range):
         print(seed, end=" ", flush=True)  # first, so that a crash shows its seed
         try:

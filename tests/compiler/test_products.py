@@ -42,6 +42,11 @@ def test_sizes_and_layouts(m, k, n, dtype, turned):
     np.testing.assert_array_equal(product(*stored).numpy(), a.astype(np.float64) @ b)
 
 
+def test_a_product_cut_into_panels_waits_for_the_whole_of_a_computed_operand():
+    a, b = whole_numbers(20, 90), whole_numbers(3001, 90)
+    np.testing.assert_array_equal(pt.function(lambda a, b: a @ (b % 3).T)(a, b).numpy(), a @ (b % 3).T)
+
+
 def test_every_width_of_panel_with_named_sizes():
     specs = [pt.Spec(shape, pt.float32) for shape in (("m", "k"), ("k", "n"))]
     product = pt.function(lambda a, b: a @ b, signature=specs)
@@ -70,6 +75,22 @@ def test_a_convolution_reads_its_windows_where_they_lie(batch, channels, filters
     np.testing.assert_array_equal(y.numpy(), expected)
     np.testing.assert_array_equal(slope.numpy(), np.einsum("bhwcij,bhwo->ijco", windows, expected))
     assert all(nest.form.is_listed for nest in products(compiled, x, w))
+
+
+def test_large_images_go_through_the_layers_one_at_a_time():
+    first, second, third = whole_numbers(3, 3, 2, 48), whole_numbers(3, 3, 48, 2), whole_numbers(3, 3, 2, 2)
+
+    def layers(convolve, x):
+        middle = convolve(convolve(x, first) % 3, second) % 3
+        return middle, convolve(middle, third).sum(0)
+
+    spec = pt.Spec(("batch", 100, 100, 2), pt.float32)
+    compiled = pt.function(lambda x: layers(lambda x, w: pt.nn.conv2d(x, w, padding=1), x), signature=[spec])
+    for batch in (3, 0, 1):
+        x = whole_numbers(batch, 100, 100, 2)
+        for actual, expected in zip(compiled(x), layers(lambda x, w: convolved(x, w, 1)[1], x), strict=True):
+            np.testing.assert_array_equal(actual.numpy(), expected)
+    assert isinstance(products(compiled, x)[0].stage.out.size, int)
 
 
 @pytest.mark.parametrize("k", [64, 1101])

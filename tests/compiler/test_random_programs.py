@@ -56,6 +56,10 @@ def test_programs_agree_when_held_to_avx2(monkeypatch):
     python(f"from random_programs import check; [check(seed, modes=['compiled']) for seed in {seeds}]")
 
 
+def test_programs_agree_when_they_overflow_every_cache():
+    python(f"import random_programs as r; r.shrink_caches(); [r.check(n, modes=['compiled']) for n in {large_seeds()}]")
+
+
 @pytest.mark.parametrize(
     ("actual", "expected"),
     [([0.0], [-0.0]), ([np.nan], [1.0]), ([1.0], [np.nextafter(1, 2)]), ([1.0], [1]), ([1.0], [[1.0]])],

@@ -12,6 +12,7 @@ from plait.compiler.cpu.binary import Binary, Size, label
 from plait.compiler.cpu.fuse import fuse
 from plait.compiler.cpu.nests import PARALLEL_CYCLES
 from plait.compiler.cpu.schedule import schedule
+from plait.compiler.cpu.slices import slice_batches
 from plait.compiler.cpu.target import host
 from plait.compiler.cpu.tiling import Kernel
 from plait.compiler.lower import lower
@@ -34,7 +35,8 @@ class Compiled:
     @cached_property
     def program(self) -> Program:
         lowered, kept = self.lowered, set(self.lowered.outputs)
-        steps = fuse(find_bands(schedule(lowered.steps, self._target), kept), kept, self._target, self._threads)
+        steps = schedule(slice_batches(lowered.steps, kept, self._target), self._target)
+        steps = fuse(find_bands(steps, kept), kept, self._target, self._threads)
         program = dataclasses.replace(lowered, steps=steps)
         program.verify()
         assert program.host_steps == lowered.host_steps, "cached code finds them again by lowering alone"

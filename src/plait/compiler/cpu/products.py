@@ -70,7 +70,7 @@ class Sizes:
         parts = self.parts
         is_shared = b.unknowns.isdisjoint(parts.batch)
         is_by_rows = dims.stride(b.position, parts.n) == 1
-        if is_shared and is_invariant and (self.n > self.width or not is_by_rows):
+        if is_shared and is_invariant and (not is_by_rows or (self.n > self.width and self.fewest_rows < 20 * HEIGHT)):
             return Panels.PACKED
         if is_by_rows:
             # Cut along `k`, a tile's part of it is small, and was likely just made.
