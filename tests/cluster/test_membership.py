@@ -190,6 +190,21 @@ def test_local_workers_end_with_a_killed_parent():
     eventually(lambda: not os.path.exists(folder))
 
 
+def test_ctrl_c_at_a_terminal_spares_local_workers():
+    program = """
+import os, signal, time, plait as pt
+x = pt.asarray(7, device=pt.cluster.local(1).cpus[0])
+try:
+    os.killpg(0, signal.SIGINT)
+    time.sleep(60)
+except KeyboardInterrupt:
+    time.sleep(0.3)  # a worker would have stopped by now
+    print(x.item())
+"""
+    ended = subprocess.run([sys.executable, "-c", program], capture_output=True, process_group=0, timeout=PATIENCE)
+    assert ended.stdout == b"7\n"
+
+
 def test_a_cluster_closes_with_its_context_and_leaves_no_file_or_thread(trio):
     files, threads = set(os.listdir("/proc/self/fd")), set(threading.enumerate())
     with pt.Context():

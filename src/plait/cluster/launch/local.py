@@ -56,7 +56,9 @@ class _Children(Launcher):
                     stdin=subprocess.PIPE,
                     pass_fds=[listener.fileno()],
                     env=os.environ | environment,
-                    start_new_session=True,  # Ctrl-C at a terminal is for the client alone
+                    # Ctrl-C at a terminal is for the client alone. A new session would do that too, but Linux
+                    # schedules each session apart, so a worker that spins could not yield its core to the client.
+                    process_group=0,
                 )
             except OSError as error:
                 raise Unavailable(f"cannot start a worker: {error}") from None

@@ -44,6 +44,7 @@ def run_as_child() -> None:
     descriptor, folder, *key_file = sys.argv[1:]
     worker = Worker(socket.socket(fileno=int(descriptor)), Key(*key_file) if key_file else None)
     logs.to_stderr(logging.ERROR)
+    signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # or a terminal could stop it for logging from the background
 
     def follow_parent() -> None:
         os.read(0, 1)
