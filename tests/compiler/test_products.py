@@ -93,11 +93,11 @@ def test_large_images_go_through_the_layers_one_at_a_time():
     assert isinstance(products(compiled, x)[0].stage.out.size, int)
 
 
-@pytest.mark.parametrize("k", [64, 1101])
+@pytest.mark.parametrize(("rows", "k"), [((2, 50), 64), ((2, 50), 1101), ((10,), 3001)])
 @pytest.mark.parametrize("scale", [1.0, 2.0**-65, 2.0**-130])
-def test_bfloat16_keeps_its_tiny_numbers(k, scale):
-    a = (whole_numbers(2, 50, k) * np.float32(scale)).astype(bfloat16)
-    b = (whole_numbers(2, k, 70) * np.float32(scale if scale > 2.0**-100 else 2.0**20)).astype(bfloat16)
+def test_bfloat16_keeps_its_tiny_numbers(rows, k, scale):
+    a = (whole_numbers(*rows, k) * np.float32(scale)).astype(bfloat16)
+    b = (whole_numbers(*rows[:-1], k, 70) * np.float32(scale if scale > 2.0**-100 else 2.0**20)).astype(bfloat16)
     expected = (a.astype(np.float64) @ b.astype(np.float64)).astype(np.float32).astype(bfloat16)
     assert np.count_nonzero(expected) > expected.size // 2
     np.testing.assert_array_equal(pt.function(pt.matmul)(a, b).numpy().view(np.uint16), expected.view(np.uint16))

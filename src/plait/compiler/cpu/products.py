@@ -16,7 +16,6 @@ from plait.compiler.cpu.target import Target
 from plait.compiler.program import Stage, extent
 
 _ROWS_IN_STEP = 12  # memory is quickest when about this many long rows are read side by side
-_NEAR_ROW_BYTES = 4096
 _INLINE_ROWS, _INLINE_STEPS = 5 * HEIGHT, 128
 
 
@@ -33,13 +32,14 @@ class Sizes:
         self.b_bytes = self.k * self.n * dtype.itemsize
         self.is_k_major = is_outer(parts.a, parts.k, parts.m)
 
-    def suit_register_tiles(self) -> bool:
+    def suit_register_tiles(self, plan: Plan) -> bool:
         """Few rows or columns leave a tile mostly empty, and then vectors along `k` do better."""
         parts = self.parts
         a_along_k, b_along_k = (
             dims.stride(x.position, parts.k) == 1 and self.k >= 2 * self.lanes for x in (parts.a, parts.b)
         )
-        is_narrow = (a_along_k and 2 * self.n < self.lanes) or (b_along_k and self.m < HEIGHT)
+        is_packed_once = parts.b.op == "load" and parts.b.attr[0] in plan.invariant
+        is_narrow = (a_along_k and 2 * self.n < self.lanes) or (b_along_k and self.m < HEIGHT and not is_packed_once)
         return parts.a.dtype.itemsize >= 4 and not is_narrow
 
     def suit_turning(self, plan: Plan) -> bool:
@@ -74,9 +74,8 @@ class Sizes:
             return Panels.PACKED
         if is_by_rows:
             # Cut along `k`, a tile's part of it is small, and was likely just made.
-            is_just_made = cut is parts.k and self.n * b.dtype.itemsize <= _NEAR_ROW_BYTES
-            is_near = is_just_made or self.b_bytes <= self.target.l1_bytes
-            return Panels.DIRECT if is_near else Panels.STREAMED
+            is_small_part = cut is parts.k and self.n <= self.width * (16 if may_fuse else 1)
+            return Panels.DIRECT if is_small_part or self.b_bytes <= self.target.l1_bytes else Panels.STREAMED
         # Each tile would transpose it again, and fusion may leave tiles of few rows. But a large one is far away.
         least_rows = 128 * HEIGHT if self.b_bytes > self.target.l2_bytes // 2 else 0 if may_fuse else 32 * HEIGHT
         is_reused = is_shared and cut is parts.m and self.batch * self.fewest_rows >= least_rows
@@ -105,7 +104,7 @@ class Sizes:
     def suit_pairs(self) -> bool:
         """Whether the operands are bfloat16, and large enough to repay putting them in pairs."""
         are_halves = all(x.op == "call" and x.args[0].dtype is dtypes.bfloat16 for x in (self.parts.a, self.parts.b))
-        is_large = isinstance(self.parts.k.extent, int) and min(self.m, self.n, self.k) >= 2 * self.lanes
+        is_large = isinstance(self.parts.k.extent, int) and min(4 * self.m, self.n, self.k) >= 2 * self.lanes
         return self.target.multiplies_pairs and are_halves and is_large
 
 
@@ -117,8 +116,9 @@ def add_product(plan: Plan, stage: Stage, parts: Contraction, sizes: Sizes) -> N
         return _add_turned(plan, stage, parts)
     a, b, m, n, k, cut = parts.a, parts.b, parts.m, parts.n, parts.k, sizes.axis_to_cut()
     tables: tuple[Expr, ...] = ()
-    if is_paired := sizes.suit_pairs and cut is not k:
+    if is_paired := sizes.suit_pairs:
         k = Var("k", dims.ceil_divide(k.extent, 2))
+        cut = k if cut is parts.k else cut
         a, b = (_in_pairs(plan, x.args[0], parts, axes, k, stage.line) for x, axes in ((a, (m, k)), (b, (k, n))))
     elif matrix_strides(a, m, k) is None:
         if offsets := _separated(a, parts):

@@ -24,7 +24,7 @@ def _block(target: Target, numbers: Iterator[int], owner: Step | None, steps: li
     for step in steps:
         if not isinstance(step, Stage):
             plan.steps += hoist_invariants(step.with_blocks(partial(_block, target, numbers, step)))
-        elif (parts := contraction.match(step)) and (sizes := Sizes(parts, target)).suit_register_tiles():
+        elif (parts := contraction.match(step)) and (sizes := Sizes(parts, target)).suit_register_tiles(plan):
             add_product(plan, step, parts, sizes)
         else:
             add_loops(plan, normalize(step))
