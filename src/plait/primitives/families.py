@@ -20,6 +20,8 @@ from plait.core.value import PRIMITIVES, Value, full
 Tangents: TypeAlias = Sequence[Value | None]
 Partial: TypeAlias = "Callable[..., Value] | Pull | float | None"
 
+_WIDENING_COST = 8  # for NumPy to take 16-bit floats to float32 and back
+
 
 @dataclass(frozen=True)
 class Pull:
@@ -120,7 +122,7 @@ def elementwise(
         batch=lambda inputs, batched, size: op(*batch_all(inputs, batched, size)),
         element=element,
         bind=lambda *specs: kernel_for(specs[-1].dtype),
-        work=lambda *specs: specs[0].size * (kernel_cost or cost),
+        work=lambda *specs: specs[0].size * ((kernel_cost or cost) + _WIDENING_COST * specs[-1].dtype.is_half),
         is_elementwise=True,
         kinds=kinds,
     )
