@@ -38,9 +38,9 @@ def test_a_new_rate(compiles):
 
 
 def test_a_new_shift(compiles):
-    for shift in (1, 7, -30):
+    for shift in (3, 7, -30):
         assert_array_equal(pt.roll(DATA, shift, axis=1), np.roll(DATA, shift, 1))
-        assert_array_equal(pt.roll(DATA, (shift, 2), axis=(0, 1)), np.roll(DATA, (shift, 2), (0, 1)))
+        assert_array_equal(pt.roll(DATA, (shift, 5), axis=(0, 1)), np.roll(DATA, (shift, 5), (0, 1)))
     assert compiles == []
 
 

@@ -34,6 +34,7 @@ from plait.primitives.views import slice_
 
 LARGE_WORK = 1 << 16
 """From this many additions' worth, an eager op is compiled."""
+_STENCIL_REACH = 2
 
 
 class Cpu(Device):
@@ -225,8 +226,10 @@ def _work_in(graph: Graph, node: Node) -> int:
     """Copies are left to NumPy where their offsets may vary, since each would be a compile of its own."""
     makers = [graph.makers[value].op if value in graph.makers else None for value in node.inputs]
     given, made = ([value.spec for value in side] for side in (node.inputs, node.outputs))
-    if node.op is concat and set(makers) == {slice_}:  # a roll
-        return 0
+    if node.op is concat and makers == [slice_, slice_]:  # a roll, unless to a neighbour or by half
+        head, tail = (int(spec.shape[node.attrs["axis"]]) for spec in given)
+        if min(head, tail) > _STENCIL_REACH and abs(head - tail) > 1:
+            return 0
     if node.op is place and makers[0] is full and 8 * given[1].size > 7 * given[0].size:  # a thin border
         return int(given[0].size)
     return _work(node.op, given, made, node.attrs)
