@@ -321,6 +321,7 @@ def _plan_primitive(x: Tensor, key: Any, new: Operand) -> Update:
 
 
 def highest(first: Value, second: Value) -> Handler:
+    """The one of their handlers that would get an op on both."""
     return first.handler if first.handler.level >= second.handler.level else second.handler
 
 

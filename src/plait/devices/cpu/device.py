@@ -35,6 +35,7 @@ from plait.primitives.views import slice_
 LARGE_WORK = 1 << 16
 """From this many additions' worth, an eager op is compiled."""
 _STENCIL_REACH = 2
+_PLAIN_ATTRS = frozenset({bool, int, float, str, tuple, dtypes.DType})
 
 
 class Cpu(Device):
@@ -98,10 +99,11 @@ class Cpu(Device):
 
     def execute(self, op: Op, inputs: Sequence[Value], attrs: Attrs) -> Values:
         given = [value.spec for value in inputs]
-        key = op, *given, *attrs.items(), *map(type, attrs.values())
-        try:
+        kinds = tuple(map(type, attrs.values()))
+        if (op.element or op.loops) and _PLAIN_ATTRS.issuperset(kinds):  # no function or graph must be kept alive
+            key = op, *given, *attrs.items(), kinds
             specs, is_large = self._plans.get(key) or self._plans.put(key, self._plan(op, given, attrs))
-        except TypeError:  # an attribute has no hash
+        else:
             specs, is_large = self._plan(op, given, attrs)
         if is_large:
             return self.call(self._single_ops.get(op, given, attrs), inputs)
