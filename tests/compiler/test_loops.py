@@ -73,7 +73,7 @@ def with_borders(xp, x):
     ]
 
 
-@pytest.mark.parametrize(("shape", "dtype"), [((23, 21), "int8"), ((40, 203), "float32"), ((301, 130), "int64")])
+@pytest.mark.parametrize(("shape", "dtype"), [((23, 21), "int32"), ((40, 203), "float32"), ((301, 130), "int64")])
 def test_borders_are_read_where_they_lie(shape, dtype):
     agree(with_borders, draw(shape, dtype))
 
@@ -135,6 +135,18 @@ def test_reductions_that_share_loads(points, centres, width):
         return [xp.sum(gaps * gaps, axis=2), xp.max(gaps, axis=1), a @ b[0]]
 
     agree(program, draw((points, width), "float32"), draw((centres, width), "float32"))
+
+
+@pytest.mark.parametrize(("size", "dtype"), [(2, "float64"), (3, "float32"), (4, "int32")])
+def test_products_of_tiny_matrices(size, dtype):
+    agree(lambda xp, a: [a @ a.mT, a[:, 0] @ a[0], a @ a[:, :, :1]], draw((301, size, size), dtype))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_transposed_operand_is_copied_in_blocks(dtype):
+    x = draw((130, 130), dtype)
+    assert "transpose" in str(pt.function(lambda x: x + x.T).lower(pt.asarray(x)).kernels[0])
+    agree(lambda xp, x: [x + x.T], x)
 
 
 def test_a_row_has_the_same_sum_wherever_it_lies():

@@ -18,6 +18,7 @@ _FEW_TERMS = 9
 _MOST_WORK = 160  # in one element, since compile time follows it
 _FEW_RESULTS = 16  # too few to fill vectors, which then do better along the terms
 _FEW_BLOCKS = 5
+_TINY_MATRIX = 16
 
 _COMBINE: dict[str, Callable[[Expr, Expr], Expr]] = {
     "add": Expr.__add__,
@@ -29,10 +30,12 @@ _COMBINE: dict[str, Callable[[Expr, Expr], Expr]] = {
 
 def inlined(loops: Loops, shape: Shape, is_stored: bool) -> Element | None:
     """The elements as a function of their index, if that is the better form. `is_stored` if a buffer is made anyway."""
-    return _short_reduction(loops) or _interleaved(loops, shape) or (None if is_stored else _bordered(loops, shape))
+    return (
+        _short_reduction(loops, shape) or _interleaved(loops, shape) or (None if is_stored else _bordered(loops, shape))
+    )
 
 
-def _short_reduction(loops: Loops) -> Element | None:
+def _short_reduction(loops: Loops, shape: Shape) -> Element | None:
     """A reduction of few terms, with those written out."""
     write, *others = loops.writes
     terms = extent(write.over)
@@ -40,6 +43,8 @@ def _short_reduction(loops: Loops) -> Element | None:
         return None
     is_running = any(var.dim in write.index for var in write.over)
     work = terms * sum(map(cost_of, expr.walk([write.value])))
+    if write.value.op == "mul" and terms * estimate(shape[-1]) > _TINY_MATRIX:  # a `dot`, which has better ways
+        return None
     if is_running or work > _MOST_WORK or estimate(extent(write.axes)) < _FEW_RESULTS:
         return None
 
@@ -59,6 +64,8 @@ def _bordered(loops: Loops, shape: Shape) -> Element | None:
     writes = sorted((w for w in loops.writes if extent(w.axes) != 0), key=lambda w: estimate(extent(w.axes)))
     sizes = [extent(write.axes) for write in writes]
     if loops.finish or not 2 <= len(writes) <= _FEW_BLOCKS or dims.total(sizes) != dims.product(shape):
+        return None
+    if loops.dtype.itemsize < 4:  # few processors can mask a load of such lanes
         return None
     if 4 * estimate(sizes[-1]) < 3 * estimate(dims.product(shape)):
         return None

@@ -14,7 +14,6 @@ from plait.compiler.order import overwrite_inputs
 from plait.compiler.program import PASSED, Buffer, LibraryCall, Program, Raise, Stage, Step, extent
 from plait.core.graph import Graph, Node
 from plait.core.value import Value
-from plait.primitives.dot import dot
 from plait.primitives.views import inverse_order, reshape
 
 _MAX_DEPTH = 48  # of ops inlined into one another: bounds Python's recursion and the size of one loop
@@ -163,7 +162,7 @@ class Block:
             return [Lazy(out.shape, out.dtype, lambda index: element(index, *sources, **attrs), depth)]
         if op.loops:
             (out,), loops = node.outputs, op.loops(*sources, **attrs)
-            if self.inlines and op is not dot and (inlined := inlining.inlined(loops, out.shape, out in stored)):
+            if self.inlines and (inlined := inlining.inlined(loops, out.shape, out in stored)):
                 return [Lazy(out.shape, out.dtype, inlined, depth + _INLINED_DEPTH)]
             raw, finish = self._fill(out.shape, loops, order, is_spent), loops.finish
             return [Lazy(out.shape, out.dtype, lambda index: finish(raw(index))) if finish else raw]

@@ -16,7 +16,7 @@ from plait.compiler.cpu.vectors import LONGEST_READ_STEP, LONGEST_WRITE_STEP
 from plait.compiler.program import Stage, cost_of, extent, span
 
 REPACK_CYCLES = 4  # for each vector that a transposition moves
-_REPACK_PENALTY = 32  # a transposed copy costs more than its cycles, since it usually ends a kernel
+_REPACK_PENALTY = 2  # for each element: a transposed copy costs more than its cycles, since it usually ends a kernel
 _COSTLY = 12
 _OFTEN = 32  # reads of each element, which repay a copy in the best layout
 _ACROSS_LANES_CYCLES = 10  # to combine the lanes of a vector
@@ -127,12 +127,13 @@ def _is_short(step: dims.Dim | None, longest: int) -> bool:
 
 def _cycles_per_point(stage: Stage, vector: Var | None, lanes: int) -> float:
     if vector is None:
-        return stage.cost / 2 + (3 if stage.over else 1)
+        far = [load for load in stage.loads if stage.axes and _transposable(load, stage.axes[-1], stage)]
+        return stage.cost / 2 + (3 if stage.over else 1 + _REPACK_PENALTY * len(far))
     size = estimate(vector.extent)
     cycles = stage.cost / 2 + 1.0
     for load in stage.loads:
         if _is_repacked(load, vector, stage):
-            cycles += _REPACK_PENALTY * estimate(span(load)) / max(1, estimate(stage.points))
+            cycles += _REPACK_PENALTY * lanes * estimate(span(load)) / max(1, estimate(stage.points))
         elif (step := dims.stride(load.position, vector)) not in (-1, 0, 1):
             cycles += abs(estimate(step or 0)) if _is_short(step, LONGEST_READ_STEP) else 2 * lanes
     passes = -(-size // lanes)

@@ -68,9 +68,10 @@ def tile(
         affordable = int(count * row_cycles) // (_CYCLES_FOR_A_PARTIAL_BYTE * partials)
         chunks = 1 << max(1, min(chunks, max(2, min(affordable, 2 * count // least)))).bit_length() - 1
     else:
-        chunks = min(
-            chunks, threads * max(1, min(_CHUNKS_FOR_A_THREAD, count // least // threads)) if threads > 1 else 1
-        )
+        each = min(
+            _CHUNKS_FOR_A_THREAD, count // max(least, 4 * min(grain, 8)) // threads
+        )  # so that the grain can stay
+        chunks = min(chunks, threads * max(1, each) if threads > 1 else 1)
         chunks = max(1, chunks - chunks % threads if chunks > threads else chunks)
     while grain > 1 and count < 4 * grain * chunks and count % (grain * chunks):
         grain //= 2

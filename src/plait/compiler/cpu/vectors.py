@@ -145,8 +145,8 @@ class VectorEmitter(Emitter):
         if buffer.dtype is dtypes.bool_:
             value = self.convert(value, dtypes.bool_, dtypes.uint8, lanes)
         if self._is_contiguous(offset, lanes):
-            if mask and isinstance(real, int) and not self.target.has_avx512:
-                self._write_first(kind, value, self.address(buffer, offset), real * self.lanes.row)
+            if mask and real is not None and not self.target.has_avx512:
+                self._write_first(kind, value, self.address(buffer, offset), f.mul(real, self.lanes.row))
             else:
                 f.store(kind, value, self.address(buffer, offset), mask)
         elif steps and 1 < (step := steps[0]) <= LONGEST_WRITE_STEP and mask is None and not self.lanes.inner:
@@ -158,11 +158,17 @@ class VectorEmitter(Emitter):
             suffix, *arguments = self._scattered(buffer, offset, lanes)
             f.call("void", f"llvm.masked.scatter.{suffix}", (kind, value), *arguments)
 
-    def _write_first(self, kind: str, value: str, pointer: str, count: int) -> None:
+    def _write_first(self, kind: str, value: str, pointer: str, count: Int) -> None:
         """Without mask registers, a few plain stores are several times quicker than a masked one."""
-        f, scalar = self.f, parts_of(kind)[0]
-        for start, size in _halvings(count):
-            f.store(vector(scalar, size), f.part(kind, value, start, size), f.at(pointer, start, scalar))
+        f, (scalar, lanes) = self.f, parts_of(kind)
+        if isinstance(count, int):
+            for start, size in _halvings(count):
+                f.store(vector(scalar, size), f.part(kind, value, start, size), f.at(pointer, start, scalar))
+            return
+        with f.when(f.compare("sge", count, lanes)):
+            f.store(kind, value, pointer)
+        with f.when(f.compare("slt", count, lanes)):
+            f.store(kind, value, pointer, f.first_lanes(count, lanes))
 
     def _scattered(self, buffer: Any, offset: Dim, lanes: int) -> Sequence[Any]:
         """The suffix, pointers and mask of a gather or scatter."""
