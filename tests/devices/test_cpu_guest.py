@@ -119,14 +119,21 @@ def test_a_damaged_entry_is_made_again(cache, damage):
 
 
 def test_a_second_process_reuses_code_and_survives_its_damage(cache):
-    source = "import plait as pt; print(pt.function(lambda x: x * 3)(pt.asarray(2)).item())"
-    assert python(source) == "6\n"
-    damaged, *intact = entries = sorted(cache.iterdir())
-    whole, inodes = damaged.read_bytes(), [entry.stat().st_ino for entry in intact]
-    damaged.write_bytes(whole[:100] + bytes(len(whole) - 100))
-    assert python(source) == "6\n"
-    assert (sorted(cache.iterdir()), damaged.read_bytes()) == (entries, whole)
-    assert [entry.stat().st_ino for entry in intact] == inodes
+    source = """
+        import plait as pt
+        pt._IMPORTED_NS += 2 * 10**9  # as if the source had not just been written
+        print(pt.function(lambda x: x * 3)(pt.asarray(2)).item())
+    """
+
+    def run():
+        assert python(source) == "6\n"
+        return {entry: entry.read_bytes() for entry in cache.iterdir()}, {e.stat().st_ino for e in cache.iterdir()}
+
+    entries, inodes = run()
+    assert run() == (entries, inodes)
+    for entry, whole in entries.items():
+        entry.write_bytes(whole[:50] + bytes(len(whole) - 50))
+    assert run()[0] == entries
 
 
 @pytest.mark.skipif(not hasattr(os, "geteuid"), reason="there are no modes")
@@ -143,11 +150,18 @@ def test_a_folder_that_cannot_be_made_only_costs_time(cache):
     assert disk_cache.cached("key", lambda: b"made") == b"made"
 
 
+def test_a_few_large_entries_cannot_overfill_the_cache(cache, monkeypatch):
+    monkeypatch.setattr(disk_cache, "MAX_BYTES", 100_000)
+    for n in range(60):
+        disk_cache.write(str(n), bytes(3000))
+    assert sum(entry.stat().st_size for entry in cache.iterdir()) <= 100_000
+
+
 def test_the_cache_is_bounded_and_keeps_what_was_used_last(cache, monkeypatch):
     monkeypatch.setattr(disk_cache, "MAX_BYTES", 20 * 132)
     for n in range(1500):
         disk_cache.cached(str(n), lambda: bytes(100))
-    assert len(list(cache.iterdir())) < 750
+    assert len(list(cache.iterdir())) <= 20
     for entry in cache.iterdir():
         os.utime(entry, (0, 0))
     disk_cache.cached("1499", lambda: b"unused")

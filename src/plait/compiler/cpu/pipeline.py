@@ -63,7 +63,7 @@ class Compiled:
             self._target.unit(emitted.module, ["entry"], imports, emitted.hasty).code(self._threads),
             tuple(map(label, program.symbols)),
             size if isinstance(size := emitted.arena_bytes, int) else Size.of(size),
-            tuple(buffer.overwrites and positions[buffer.overwrites] for buffer in program.outputs),
+            tuple(positions[buffer.overwrites] if buffer.overwrites else None for buffer in program.outputs),
             is_parallel=any(kernel.chunks != 1 for kernel in self.kernels),
             is_long=is_open_ended or emit_program.cycles_of(program.steps) > PARALLEL_CYCLES,
         )

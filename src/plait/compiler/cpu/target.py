@@ -9,7 +9,6 @@ from itertools import takewhile
 from pathlib import Path
 
 import llvmlite
-from numpy._core._multiarray_umath import __cpu_features__
 
 from plait.base.dtypes import DType
 from plait.base.errors import InvalidArgument
@@ -109,9 +108,11 @@ def _processor() -> list[str]:
         return "\n".join(backend.host()).encode()
 
     try:
+        from numpy._core._multiarray_umath import __cpu_features__  # type: ignore[import-not-found]
+
         with open("/proc/cpuinfo") as file:
             facts = [line for line in takewhile(str.strip, file) if not line.lower().startswith(_UNSTEADY)]
-    except OSError:
+    except (ImportError, OSError):
         return ask().decode().split("\n")
     key = f"{llvmlite.__version__} {sys.version} {os.uname().machine} {facts} {__cpu_features__}"
     return disk_cache.cached(key, ask).decode().split("\n")

@@ -1,4 +1,4 @@
-"""Machine code kept between runs. A damaged entry would kill the process, so each carries a checksum."""
+"""Machine code and graphs kept between runs. A damaged entry would kill the process, so each carries a checksum."""
 
 import hashlib
 import os
@@ -43,7 +43,8 @@ def write(key: str, code: bytes) -> None:
             with tempfile.NamedTemporaryFile(dir=path, delete=False) as file:
                 file.write(_checksum(name, code) + code)
             os.replace(file.name, path / name)
-            if name.startswith("00"):  # one write in 256 pays for listing the folder
+            # Few writes pay for listing the folder, and the larger an entry is, the likelier it is to.
+            if int(name[:4], 16) / (1 << 16) < max(1 / 256, 64 * len(code) / MAX_BYTES):
                 prune(path, MAX_BYTES * 7 // 8)
 
 

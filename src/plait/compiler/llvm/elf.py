@@ -7,7 +7,7 @@ import ctypes
 import mmap
 import struct
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache
 from typing import NamedTuple
 
@@ -118,5 +118,5 @@ def _in_process(name: str) -> int:
 
 
 @cache
-def _protect() -> "ctypes._CFuncPtr":
+def _protect() -> Callable[[int, int, int], int]:
     return ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)(_in_process("mprotect"))
