@@ -42,15 +42,19 @@ class Sizes:
         is_narrow = (a_along_k and 2 * self.n < self.lanes) or (b_along_k and self.m < HEIGHT and not is_packed_once)
         return parts.a.dtype.itemsize >= 4 and not is_narrow
 
+    def is_transposed_each_time(self, plan: Plan) -> bool:
+        b = self.parts.b
+        return b.op == "load" and b.attr[0] not in plan.invariant and dims.stride(b.position, self.parts.k) == 1
+
     def suit_turning(self, plan: Plan) -> bool:
         """Whether the second operand lies transposed, and the first has too few rows to repay undoing that."""
-        parts, b = self.parts, self.parts.b
-        if parts.batch or b.op != "load" or b.attr[0] in plan.invariant or dims.stride(b.position, parts.k) != 1:
+        parts = self.parts
+        if parts.batch or not self.is_transposed_each_time(plan):
             return False
         is_large = self.b_bytes > self.target.l2_bytes and min(self.n, self.k) >= 16 * self.m
         return is_large and dims.surely_at_most(parts.m.extent, self.width)
 
-    def axis_to_cut(self) -> Var:
+    def axis_to_cut(self, plan: Plan) -> Var:
         """Rows let the product fuse with its neighbours, so the other axes must have a reason."""
         m, n, k, parts, cache = self.m, self.n, self.k, self.parts, self.target.l2_bytes
         if self.batch != 1:  # a large, transposed operand was made along `k`, and so need never be whole
@@ -62,7 +66,9 @@ class Sizes:
         if is_deep and self.cycles > PARALLEL_CYCLES:
             return parts.k
         rows = 4 * self.fewest_rows if self.fewest_rows != m and self.b_bytes > 4 * cache else m
-        is_wide = (self.b_bytes > cache * 4 and 2 * n >= rows) or m < 4 * HEIGHT
+        # Few rows do not repay a copy of a transposed operand that then has to reach every core.
+        fewest = 10 if self.is_transposed_each_time(plan) and self.b_bytes > cache // 4 else 4
+        is_wide = (self.b_bytes > cache * 4 and 2 * n >= rows) or m < fewest * HEIGHT
         return parts.n if is_wide and n >= 2 * self.width else parts.m
 
     def panels(self, b: Expr, cut: Var, may_fuse: bool, is_invariant: bool) -> Panels:
@@ -114,7 +120,7 @@ def add_product(plan: Plan, stage: Stage, parts: Contraction, sizes: Sizes) -> N
 
     if sizes.suit_turning(plan):
         return _add_turned(plan, stage, parts)
-    a, b, m, n, k, cut = parts.a, parts.b, parts.m, parts.n, parts.k, sizes.axis_to_cut()
+    a, b, m, n, k, cut = parts.a, parts.b, parts.m, parts.n, parts.k, sizes.axis_to_cut(plan)
     tables: tuple[Expr, ...] = ()
     if is_paired := sizes.suit_pairs:
         k = Var("k", dims.ceil_divide(k.extent, 2))
