@@ -47,6 +47,42 @@ def test_a_product_cut_into_panels_waits_for_the_whole_of_a_computed_operand():
     np.testing.assert_array_equal(pt.function(lambda a, b: a @ (b % 3).T)(a, b).numpy(), a @ (b % 3).T)
 
 
+def agree(program, *calls, shapes=None):
+    """Compile `program(xp, *arrays)` once, and compare its results with NumPy's for the arrays of each call."""
+    signature = shapes and [pt.Spec(shape, pt.float32) for shape in shapes]
+    compiled = pt.function(lambda *xs: program(pt, *xs), signature=signature)
+    for arrays in calls:
+        with np.errstate(all="ignore"):
+            for actual, expected in zip(compiled(*arrays), program(np, *arrays), strict=True):
+                np.testing.assert_array_equal(actual.numpy(), expected)
+    return compiled
+
+
+def test_a_batch_of_at_most_one_with_no_terms_gives_zeros():
+    calls = [(whole_numbers(2, 20, k), whole_numbers(2, k, 64)) for k in (300, 0)]
+    agree(lambda xp, a, b: [a[:1] @ b[:1] + 1], *calls, shapes=[("batch", 20, "k"), ("batch", "k", 64)])
+
+
+def test_a_sum_across_no_rows_is_zero_beside_one_in_order():
+    def program(xp, q):
+        scores = q @ q.mT
+        return scores.mT @ q, xp.sum(q * xp.sum(scores, -1, keepdims=True), (0, 1))
+
+    calls = [[whole_numbers(batch, time, 16) % 2] for batch, time in ((2, 50), (1, 1), (0, 1), (1, 1), (1, 0))]
+    kernels = agree(program, *calls, shapes=[("batch", "time", 16)]).lower(*calls[0]).kernels
+    assert any(kernel.restarts and any(nest.crosses for nest in kernel.nests) for kernel in kernels)
+
+
+def test_a_value_can_be_made_again_from_a_smaller_one_that_is_made_again():
+    def program(xp, a, b):
+        x = xp.floor(a[:, None] / b)
+        y = xp.floor(x[..., None] / xp.arange(1, 17, dtype=xp.float32))
+        z = xp.max(x - xp.max(x), axis=1)
+        return xp.max(y - xp.max(y) - xp.max(z), axis=(1, 2)), z
+
+    agree(program, (whole_numbers(1000), abs(whole_numbers(1000)) + 1))
+
+
 def test_every_width_of_panel_with_named_sizes():
     specs = [pt.Spec(shape, pt.float32) for shape in (("m", "k"), ("k", "n"))]
     product = pt.function(lambda a, b: a @ b, signature=specs)
@@ -132,6 +168,23 @@ def test_a_triangle_is_skipped_only_where_that_changes_nothing(rows, columns, di
         for actual, expected in zip(compiled(q, k, v), masked(np, q, k, v), strict=True):
             np.testing.assert_array_equal(actual.numpy(), expected)
     assert all(nest.band for nest in products(compiled, q, k, v)[:1])
+
+
+def test_a_diagonal_may_follow_the_size_of_another_tensor():
+    def program(xp, q, earlier):
+        return [xp.where(xp.arange(200) <= xp.arange(200)[:, None] + earlier.shape[0], q @ q.T, 0)]
+
+    agree(program, *[(whole_numbers(200, 20), whole_numbers(n)) for n in (5, 0, 300)], shapes=[(200, 20), ("n",)])
+
+
+@pytest.mark.parametrize("rows", [np.array(5), rng.permutation(200)])
+def test_the_rows_of_a_triangle_may_be_chosen_by_data(rows):
+    def program(xp, q, rows):
+        seen = xp.where(xp.arange(200) <= xp.arange(200)[:, None], q @ q.T > 0, False)
+        scores = xp.floor(q @ (q + 1).T / 4) % 5
+        return seen, xp.where(seen[rows], scores, 0), xp.where(seen[rows], scores + 1, 1)
+
+    agree(program, (whole_numbers(200, 20), rows))
 
 
 def test_scores_that_are_returned_are_whole():

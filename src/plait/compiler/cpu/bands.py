@@ -51,8 +51,10 @@ class _Finder:
         """Where the slack, a function of the position in the buffer, is negative, the buffer holds the constant."""
 
     def _slack_at(self, load: Expr) -> Dim | None:
-        known = self.constants.get(load.attr[0])
-        return known and dims.substitute(known[0], {_position_in(load.attr[0]): load.position})
+        buffer = load.attr[0]
+        if buffer not in self.constants or expr.lookups(load.position):  # other stages could not follow its data
+            return None
+        return dims.substitute(self.constants[buffer][0], {_position_in(buffer): load.position})
 
     def _slacks(self, stage: Stage) -> list[Dim]:
         found = [*_compared(stage), *map(self._slack_at, stage.loads)]
@@ -188,6 +190,8 @@ def _is_zero(part: Expr) -> bool:
 
 def _can_skip(nest: Nest, band: Band) -> bool:
     stage, outside = nest.stage, band.outside
+    if not dims.unknowns(band.slack) <= {*stage.axes, *stage.over, *stage.symbols}:
+        return False
     if isinstance(nest, Product):
         m, n, k = (dims.stride(band.slack, var) for var in nest.matrix_axes)
         is_long = not nest.form.is_paired and dims.estimate(nest.matrix_axes[0].extent) >= _LEAST_COLUMNS

@@ -57,13 +57,15 @@ class Sizes:
     def axis_to_cut(self, plan: Plan) -> Var:
         """Rows let the product fuse with its neighbours, so the other axes must have a reason."""
         m, n, k, parts, cache = self.m, self.n, self.k, self.parts, self.target.l2_bytes
+        # With batch axes, the tiles of `k` add to the result itself, so it would stay unwritten if there were none.
+        has_terms = dims.surely_at_most(1, parts.k.extent) or parts.k.extent == parts.m.extent
+        may_cut_terms = has_terms or not parts.batch
         if self.batch != 1:  # a large, transposed operand was made along `k`, and so need never be whole
             rows, terms = (dims.small_estimate(var.extent, LONG) for var in (parts.m, parts.k))
             is_large = rows * terms * parts.a.dtype.itemsize > cache // 2 and 2 * n <= min(rows, terms)
-            has_terms = dims.surely_at_most(1, parts.k.extent) or parts.k.extent == parts.m.extent
-            return parts.k if self.is_k_major and is_large and has_terms else parts.m
+            return parts.k if self.is_k_major and is_large and may_cut_terms else parts.m
         is_deep = k >= max(128, 4 * m * n // (m + n), m, n) and (self.is_k_major or m < 8 * HEIGHT)
-        if is_deep and self.cycles > PARALLEL_CYCLES:
+        if is_deep and may_cut_terms and self.cycles > PARALLEL_CYCLES:
             return parts.k
         rows = 4 * self.fewest_rows if self.fewest_rows != m and self.b_bytes > 4 * cache else m
         # Few rows do not repay a copy of a transposed operand that then has to reach every core.
@@ -109,9 +111,13 @@ class Sizes:
     @property
     def suit_pairs(self) -> bool:
         """Whether the operands are bfloat16, and large enough to repay putting them in pairs."""
-        are_halves = all(x.op == "call" and x.args[0].dtype is dtypes.bfloat16 for x in (self.parts.a, self.parts.b))
+        are_halves = all(map(_is_widened_bfloat16, (self.parts.a, self.parts.b)))
         is_large = isinstance(self.parts.k.extent, int) and min(4 * self.m, self.n, self.k) >= 2 * self.lanes
         return self.target.multiplies_pairs and are_halves and is_large
+
+
+def _is_widened_bfloat16(x: Expr) -> bool:
+    return x.op == "call" and x.attr.name == "to_float32" and x.args[0].dtype is dtypes.bfloat16
 
 
 def add_product(plan: Plan, stage: Stage, parts: Contraction, sizes: Sizes) -> None:

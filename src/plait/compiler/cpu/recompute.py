@@ -35,13 +35,14 @@ def recompute(groups: Groups, order: list[Step], kept: Collection[Buffer], targe
         return None
 
     def makers(nest: Nest, least: int) -> list[Nest]:
-        """The nest, and those before it whose results are about as large and stay in their kernels."""
+        """The nest, and those before it whose results are never whole, or are about as large and need not be."""
         found = [nest]
         for each in found:
             for buffer in each.reads:
-                writer = sole_writer(buffer)
-                if writer and writer not in found and _bytes(buffer) >= least:
-                    found += [writer] * (buffer in repeated or readers[buffer].keys() == {owners[writer]})
+                if (writer := sole_writer(buffer)) is None or writer in found:
+                    continue
+                if buffer in repeated or (_bytes(buffer) >= least and readers[buffer].keys() == {owners[writer]}):
+                    found.append(writer)
         return found
 
     for step in order:
@@ -58,7 +59,10 @@ def recompute(groups: Groups, order: list[Step], kept: Collection[Buffer], targe
         fits = (_fit(nests, readers[out][number], groups[number][1]) for number in later)
         if is_cheap and overwritten.isdisjoint(sources) and all(fits):
             for number in later:
-                groups[number][0].extend([nest for nest in nests if nest not in groups[number][0]])
+                for nest in [nest for nest in nests if nest not in groups[number][0]]:
+                    groups[number][0].append(nest)
+                    for buffer in nest.reads:
+                        readers[buffer][number].append(nest)
             repeated.update(nest.stage.out for nest in nests)
     if repeated:
         position = {step: number for number, step in enumerate(order)}

@@ -61,8 +61,9 @@ def tile(
         period, size = dims.exact_quotient(rows, parts), max(least, _rows_in_cache(nests, rows, target))
         assert period is not None
         size = -(-period // max(1, period // size) // grain) * grain if isinstance(period, int) else size
-        chunks = min(chunks, _CHUNKS_FOR_A_THREAD) if any(nest.crosses for nest in nests) else chunks
-        return Kernel(nests, rows, dims.greatest(dims.least(chunks, parts), 1), period, size, scratch, restarts=True)
+        if any(nest.crosses for nest in nests):  # a chunk with no rows would leave its partial results unwritten
+            chunks, parts = min(chunks, _CHUNKS_FOR_A_THREAD), dims.least(parts, rows)
+        return Kernel(nests, rows, dims.least(max(chunks, 1), parts), period, size, scratch, restarts=True)
     if partials := sum(estimate(nest.stage.out.nbytes) for nest in nests if nest.crosses):
         # The order of a sum follows the chunks, so here they must not depend on the number of threads.
         affordable = int(count * row_cycles) // (_CYCLES_FOR_A_PARTIAL_BYTE * partials)
