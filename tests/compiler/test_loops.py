@@ -128,7 +128,7 @@ def test_short_rows(length, dtype):
     agree(program, draw((1237, length), dtype), draw((length,), dtype))
 
 
-@pytest.mark.parametrize(("points", "centres", "width"), [(37, 70, 13), (203, 9, 3), (10, 6, 2500)])
+@pytest.mark.parametrize(("points", "centres", "width"), [(37, 70, 13), (203, 9, 3), (40, 30, 87), (10, 6, 2500)])
 def test_reductions_that_share_loads(points, centres, width):
     def program(xp, a, b):
         gaps = a[:, None] - b

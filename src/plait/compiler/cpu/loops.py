@@ -17,7 +17,7 @@ from plait.compiler.program import Stage, cost_of, extent, span
 
 REPACK_CYCLES = 4  # for each vector that a transposition moves
 _REPACK_PENALTY = 2  # for each element: a transposed copy costs more than its cycles, since it usually ends a kernel
-_COSTLY = 12
+_COSTLY = 12  # a math function, beside which the rest of a formula matters little
 _OFTEN = 32  # reads of each element, which repay a copy in the best layout
 _ACROSS_LANES_CYCLES = 10  # to combine the lanes of a vector
 
@@ -50,7 +50,7 @@ def add_loops(plan: Plan, stage: Stage) -> None:
     if vector is not None:
         stage = _repacked(plan, stage, vector)
     cycles = int(points * costs[vector])
-    unroll = _unroll(stage, vector, cycles)
+    unroll = _unroll(stage, vector, lanes, cycles)
     if cycles > PARALLEL_CYCLES and (outer := _axis_to_cross(stage)):
         stage = dataclasses.replace(stage, over=(outer, *[var for var in stage.over if var is not outer]))
         is_sum = stage.combine == "add" and stage.value.dtype.kind == "float"
@@ -68,13 +68,15 @@ def _lanes(plan: Plan, stage: Stage, vector: Var | None) -> int:
     return min(plan.target.lanes(each.dtype) for each in costly or [stage.value, *varying])
 
 
-def _unroll(stage: Stage, vector: Var | None, cycles: int) -> int:
+def _unroll(stage: Stage, vector: Var | None, lanes: int, cycles: int) -> int:
     """How many vectors go at once. A processor overlaps little of one step with the next, but they slow the compile."""
     if vector is None or (stage.is_running and vector in stage.over):
         return 1
     steps = [dims.stride(load.position, vector) for load in stage.loads]
     if not all(_is_short(step, 2) for step in steps):  # one vector is then already much work
         return 1
+    if stage.over and vector in stage.axes[1:] and stage.cost <= 16 and estimate(vector.extent) <= 16 * lanes:
+        return 8  # short rows are then read once, from end to end
     is_plain = set(steps) <= {0, 1} and not stage.is_guarded
     is_long = is_plain and cycles > PARALLEL_CYCLES
     return 4 if stage.cost <= (200 if is_long else 16) else 2 if stage.cost <= 100 else 1
@@ -135,7 +137,7 @@ def _cycles_per_point(stage: Stage, vector: Var | None, lanes: int) -> float:
         if _is_repacked(load, vector, stage):
             cycles += _REPACK_PENALTY * lanes * estimate(span(load)) / max(1, estimate(stage.points))
         elif (step := dims.stride(load.position, vector)) not in (-1, 0, 1):
-            cycles += abs(estimate(step or 0)) if _is_short(step, LONGEST_READ_STEP) else 2 * lanes
+            cycles += abs(step) if isinstance(step, int) and abs(step) <= LONGEST_READ_STEP else 2 * lanes
     passes = -(-size // lanes)
     if vector in stage.over and stage.is_running:
         cycles += _ACROSS_LANES_CYCLES + 3 * lanes * (dims.stride(stage.offset, vector) != 1)
