@@ -11,7 +11,10 @@ from plait.compiler.cpu.target import Target
 _BLOCK = 4
 _SHORT_ROW = 2  # in vectors: up to here, folding the lanes is much of a reduction's work
 _LIGHT = 48  # the most that a point may cost, since compile time follows the copies
-_LONG = 2 * PARALLEL_CYCLES  # work enough to repay compiling the copies
+_BRIEF, _LONG = (
+    PARALLEL_CYCLES // 8,
+    2 * PARALLEL_CYCLES,
+)  # the work that repays compiling a large gain, and a small one
 _WORTHWHILE = 0.8  # of the work before
 
 
@@ -49,6 +52,8 @@ def _side_by_side(nest: Loops, vector: Var, target: Target) -> Loops | None:
     stage = nest.stage
     outer = stage.axes[: stage.axes.index(vector)] if vector in stage.axes else stage.axes
     if not outer or estimate(outer[-1].extent) < _BLOCK or stage.cost > _LIGHT * (1 if stage.over else 2):
+        return None
+    if nest.cycles < _BRIEF:
         return None
     var = outer[-1]
     if stage.is_guarded and borders.axis(stage) not in (var, vector):
