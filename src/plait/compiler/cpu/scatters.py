@@ -56,8 +56,9 @@ def add_buckets(plan: Plan, stage: Stage) -> bool:
     if place is None or rows is None or cycles < max(4 * PARALLEL_CYCLES, 4 * estimate(rows)):
         return False
     row, update = Var("i0", rows), Var("update", count)
-    links, lanes = plan.new_buffer(rows + count, dtypes.int64), plan.target.lanes(dtypes.int64)
-    empty = Stage(links, row.dim, (row,), expr.constant(_END, dtypes.int64), line=stage.line)
+    dtype = dtypes.int32 if dims.surely_at_most(count, dtypes.int32.limits[1]) else dtypes.int64
+    links, lanes = plan.new_buffer(rows + count, dtype), plan.target.lanes(dtype)
+    empty = Stage(links, row.dim, (row,), expr.constant(_END, dtype), line=stage.line)
     number = expr.index(dims.offset([var.dim for var in outer], dims.row_major(tuple(var.extent for var in outer))))
     index = dict(zip(outer, dims.unflatten(update.dim, tuple(var.extent for var in outer)), strict=True))
     value = expr.substitute(stage.value, index)
@@ -76,16 +77,20 @@ def emit_link(e: VectorEmitter, nest: Link, ranges: Ranges, depth: int = 0) -> N
         var = stage.axes[depth]
         with f.loop(*ranges[var]) as step, e.scope({var: f.sub(e.index(var.extent - 1), step)}):  # last to first
             return emit_link(e, nest, ranges, depth + 1)
-    head, update = e.address(stage.out, stage.offset), stage.value.position
-    f.store("i64", f.load("i64", head), e.address(stage.out, stage.out.size - stage.points + update))
-    return f.store("i64", e.index(update), head)
+    update, links = stage.value.position, stage.out
+    e.store(links, links.size - stage.points + update, e.load(links, stage.offset, 1), 1)
+    return e.store(links, stage.offset, e.value(stage.value.convert(links.dtype)), 1)
+
+
+def _follow(e: VectorEmitter, links: Buffer, place: Dim) -> str:
+    return e.convert(e.load(links, place, 1), links.dtype, dtypes.int64, 1)
 
 
 def emit_buckets(e: VectorEmitter, nest: Buckets, ranges: Ranges) -> None:
     f, (row, column) = e.f, nest.stage.axes
     width, most = int(column.extent), e.target.lanes(nest.stage.out.dtype) * e.target.registers // 2
     with f.loop(*ranges[row]) as position, e.scope({row: position}):
-        head = f.load("i64", e.address(nest.links, row.dim))
+        head = _follow(e, nest.links, row.dim)
         with f.when(f.compare("ne", head, _END)):
             if whole := width - width % most:
                 with f.loop(0, whole, most) as start:
@@ -114,7 +119,7 @@ def _add_list(e: VectorEmitter, nest: Buckets, head: str, start: Int, width: int
         for first, total in totals.items():
             with vector_at(first):
                 total.set(e.combine("add", dtype, total.get(), e.value(value, lanes), lanes))
-        current.set(f.load("i64", e.address(nest.links, row.extent + update.dim)))
+        current.set(_follow(e, nest.links, row.extent + update.dim))
         go_on_if(f.compare("ne", current.get(), _END))
     for first, total in totals.items():
         with vector_at(first):
