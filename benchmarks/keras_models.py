@@ -1,13 +1,9 @@
 """Times models exported from Keras in Plait beside TensorFlow. Run it as `python -m benchmarks.keras_models`.
 
-Each measurement has a process of its own. The models have random weights, and are exported on the first run.
+Sequences have 128 tokens. The models have random weights, and are exported on the first run.
 """
 
-import argparse
 import os
-import statistics
-import sys
-import tempfile
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -15,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.models import Inputs, alone, measure, plait, warm_up
+from benchmarks.serving import Inputs, compare
 from benchmarks.worker import import_quietly
 
 IMAGE_MODELS = {"resnet": "ResNet50", "mobilenet": "MobileNetV2"}
@@ -69,9 +65,11 @@ def make_lifelike(model: Any, x: Any) -> None:
         model(x, training=True)
 
 
-def export(name: str, folder: Path) -> None:
-    import_quietly("tensorflow")
-    build(name).export(str(folder), verbose=False)
+def model_file(name: str, folder: Path) -> Path:
+    if not ((path := folder / f"keras-{name}") / "saved_model.pb").exists():
+        import_quietly("tensorflow")
+        build(name).export(str(path), verbose=False)
+    return path
 
 
 def tensorflow(path: Path, threads: int, xla: bool = False) -> Callable[[Inputs], np.ndarray]:
@@ -82,42 +80,7 @@ def tensorflow(path: Path, threads: int, xla: bool = False) -> Callable[[Inputs]
     return lambda given, loaded=loaded: serve(given["x"]).numpy()  # the function needs its variables kept alive
 
 
-RUNTIMES = [plait, tensorflow, partial(tensorflow, xla=True)]
-
-
-def main() -> None:
-    from plait.devices.cpu.threads import thread_count
-
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="+", choices=NAMES, default=NAMES)
-    parser.add_argument("--batches", nargs="+", type=int, default=[1, 16])
-    parser.add_argument("--seconds", type=float, default=3, help="for how long to repeat each inference")
-    parser.add_argument("--folder", type=Path, default=Path(tempfile.gettempdir(), f"plait-models-{os.getuid()}"))
-    args, threads, ratios = parser.parse_args(), thread_count(), {}
-    os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
-    print(f"{threads} threads; sequences have 128 tokens. Each triple is Plait, TensorFlow's graph, then its XLA.")
-    print(f"{'model':<10}{'batch':>6}{'inference, ms':>27}{'speed':>8}{'peak, MiB':>18}{'first answer, s':>21}")
-    caches = tempfile.TemporaryDirectory()
-    for name in args.models:
-        if not ((path := args.folder / f"keras-{name}") / "saved_model.pb").exists():
-            alone(export, name, path)
-        warm_up(path, {"x": example(name, 1)}, threads, Path(caches.name, name))
-        for batch in args.batches:
-            job = path, {"x": example(name, batch)}, threads, args.seconds
-            ours, *theirs = results = [alone(measure, runtime, *job) for runtime in RUNTIMES]
-            if not np.abs(ours.sample - theirs[0].sample).max() <= 1e-4 * max(1, np.abs(theirs[0].sample).max()):
-                sys.exit(f"error: Plait and TensorFlow give different answers for {name}")
-            ratios.setdefault(batch, []).append(speed := min(each.inference for each in theirs) / ours.inference)
-            times, peaks, starts = (
-                "".join(format(getattr(each, field), form) for each in results)
-                for field, form in (("inference", "9.2f"), ("memory", "6.0f"), ("start", "7.2f"))
-            )
-            print(f"{name:<10}{batch:>6}{times}{speed:>7.2f}x{peaks}{starts}", flush=True)
-    caches.cleanup()
-    for batch, speeds in ratios.items():
-        mean = statistics.geometric_mean(speeds)
-        print(f"At batch {batch}, Plait is {mean:.2f} times as fast as the better of the two (the goal is 1.5).")
-
-
 if __name__ == "__main__":
-    main()
+    os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
+    peers = {"TensorFlow": tensorflow, "its XLA": partial(tensorflow, xla=True)}
+    compare(__doc__, NAMES, peers, model_file, lambda name, batch: {"x": example(name, batch)})

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import plait as pt
-from benchmarks import models
+from benchmarks import models, serving
 from plait.devices.cpu.native import Native
 
 onnx, onnxruntime = pytest.importorskip("onnx"), pytest.importorskip("onnxruntime")
@@ -32,7 +32,7 @@ def test_one_compile_serves_eight_threads_and_every_size(name, tmp_path, monkeyp
         path = models.model_file(name, folder)
     given = [models.inputs(name, *sizes) for sizes in [(1, 1), (2, 7), (1, 40), (3, 16)]]
     expected = list(map(models.onnxruntime(path, 1), given))
-    ours = models.plait(path, 1)
+    ours = serving.plait(path, 1)
     compiled, compile_ = [], Native.compile
     monkeypatch.setattr(Native, "compile", lambda self, *args: compiled.append(self) or compile_(self, *args))
     with ThreadPoolExecutor(8) as threads:
