@@ -10,6 +10,7 @@ from collections.abc import Collection
 from plait.base import dims, expr
 from plait.base.dims import Dim, Symbol, Var, estimate
 from plait.base.expr import Expr
+from plait.compiler import contraction
 from plait.compiler.axes import split_divisions
 from plait.compiler.cpu.nests import aligned_rows
 from plait.compiler.cpu.target import Target
@@ -45,7 +46,10 @@ def slice_batches(steps: list[Step], kept: Collection[Buffer], target: Target) -
 def _large_items(stage: Stage, buffer: Buffer, target: Target) -> Dim:
     """How many parts of the buffer the stage reads apart, if those are too large for a tile. Otherwise 1."""
     split = split_divisions(stage)
-    count = aligned_rows(next(load for load in split.loads if load.attr[0] is buffer).position, split.axes, buffer.size)
+    position = next(load for load in split.loads if load.attr[0] is buffer).position
+    count = aligned_rows(position, split.axes, buffer.size)
+    if parts := contraction.match(split):  # it can take an item's terms a tile at a time
+        count = max(count, aligned_rows(position, (*parts.batch, parts.k), buffer.size), key=estimate)
     size = dims.exact_quotient(buffer.nbytes, count)
     return count if isinstance(size, int) and size > target.l2_bytes // 2 else 1
 

@@ -58,12 +58,7 @@ def tile(
     chunks = min(_MAX_CHUNKS, int(count * row_cycles) // (least_shared // 2), count)
     parts = reduce(dims.common_divisor, dict.fromkeys(nest.parts_in_order(rows) for nest in nests))
     if parts != rows:
-        period, size = dims.exact_quotient(rows, parts), max(least, _rows_in_cache(nests, rows, target))
-        assert period is not None
-        size = -(-period // max(1, period // size) // grain) * grain if isinstance(period, int) else size
-        if any(nest.crosses for nest in nests):  # a chunk with no rows would leave its partial results unwritten
-            chunks, parts = min(chunks, _CHUNKS_FOR_A_THREAD), dims.least(parts, rows)
-        return Kernel(nests, rows, dims.least(max(chunks, 1), parts), period, size, scratch, restarts=True)
+        return _restarting(nests, rows, parts, chunks, scratch, target)
     if partials := sum(estimate(nest.stage.out.nbytes) for nest in nests if nest.crosses):
         # The order of a sum follows the chunks, so here they must not depend on the number of threads.
         affordable = int(count * row_cycles) // (_CYCLES_FOR_A_PARTIAL_BYTE * partials)
@@ -85,6 +80,20 @@ def tile(
         worthwhile = dims.ceil_divide(rows, grain * math.ceil(least_shared / 2 / row_cycles / grain))
         shared = dims.least(dims.least(chunks, worthwhile), team * dims.greatest(rows // (least * team), 1))
     return Kernel(nests, rows, shared, grain, -(-chunk_rows // (tiles * grain)) * grain, scratch)
+
+
+def _restarting(
+    nests: tuple[Nest, ...], rows: Dim, parts: Dim, chunks: int, scratch: frozenset[Buffer], target: Target
+) -> Kernel:
+    """A kernel in which tiles add to the results of earlier ones, so that a thread must take whole `parts`."""
+    period, (grain, least) = dims.exact_quotient(rows, parts), _wishes(nests, rows)
+    assert period is not None
+    size = max(least, _rows_in_cache(nests, rows, target))
+    if isinstance(period, int):  # tiles of even length
+        size = -(-period // max(1, period // size) // grain) * grain
+    if any(nest.crosses for nest in nests):  # a chunk with no rows would leave its partial results unwritten
+        chunks, parts = min(chunks, _CHUNKS_FOR_A_THREAD), dims.least(parts, rows)
+    return Kernel(nests, rows, dims.least(max(chunks, 1), parts), period, size, scratch, restarts=True)
 
 
 def _cycles(nests: tuple[Nest, ...], scratch: frozenset[Buffer]) -> int:
