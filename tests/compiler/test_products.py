@@ -170,6 +170,23 @@ def test_a_triangle_is_skipped_only_where_that_changes_nothing(rows, columns, di
     assert all(nest.band for nest in products(compiled, q, k, v)[:1])
 
 
+@pytest.mark.parametrize("size", [(150, 150), ("rows", "columns")])
+def test_a_product_looks_whether_what_is_made_from_a_triangle_is_zero(size):
+    def program(xp, x, extra, v, u):
+        seen = xp.arange(x.shape[1]) <= xp.arange(x.shape[0])[:, None]
+        weights = xp.where(seen, x, 0) % 5 + extra
+        return weights @ v, weights.T @ u
+
+    rows, columns = (150, 150) if size[0] == 150 else (77, 301)
+    calls = []
+    for place, number in [((0, 0), 0), ((0, -1), 1), ((-2, -1), 2), ((40, 41), 3), ((20, 70), np.nan)]:
+        extra = np.zeros((rows, columns), np.float32)
+        extra[place] = number
+        calls.append((whole_numbers(rows, columns), extra, whole_numbers(columns, 40), whole_numbers(rows, 40)))
+    compiled = agree(program, *calls, shapes=[size, size, (size[1], 40), (size[0], 40)])
+    assert [nest.doubts_band for nest in products(compiled, *calls[0])] == [True, True]
+
+
 def test_a_diagonal_may_follow_the_size_of_another_tensor():
     def program(xp, q, earlier):
         return [xp.where(xp.arange(200) <= xp.arange(200)[:, None] + earlier.shape[0], q @ q.T, 0)]

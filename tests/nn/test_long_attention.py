@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import plait as pt
+from plait.compiler.cpu.nests import Product
 
 
 def plain(q, k, v, mask):
@@ -46,9 +47,21 @@ def test_the_gradient_of_two_layers_holds_no_whole_scores(heads):
     assert max(buffer.size for kernel in compiled.lower(x).kernels for buffer in kernel.writes) < 700 * 700 / 4
 
 
-def test_an_eager_gradient_saves_no_scores():
-    x = pt.asarray(np.random.default_rng(0).normal(size=(2, 3000, 8)))
-    slope = pt.grad(lambda x, attend: pt.sum(pt.sin(attend(x, 2 * x, -x))))
+def test_attention_written_by_hand_skips_the_masked_half_of_each_product():
+    def attend(x):
+        return pt.nn.softmax(pt.where(pt.tril(pt.ones((200, 200), dtype=pt.bool)), x @ x.mT / 8, -np.inf)) @ x
+
+    x = np.random.default_rng(0).normal(size=(3, 200, 64))
+    compiled = pt.function(attend)
+    np.testing.assert_allclose(compiled(x), plain(x, x, x, np.array(True)), atol=1e-12)
+    nests = [nest for kernel in compiled.lower(x).kernels for nest in kernel.nests]
+    assert [nest.band is not None for nest in nests if isinstance(nest, Product)] == [True, True]
+
+
+@pytest.mark.parametrize(("shape", "loss"), [((2, 3000, 8), pt.sin), ((8, 1024, 8), pt.positive)])
+def test_an_eager_gradient_saves_no_scores(shape, loss):
+    x = pt.asarray(np.random.default_rng(0).normal(size=shape))
+    slope = pt.grad(lambda x, attend: pt.sum(loss(attend(x, 2 * x, -x))))
     pt.context().clear_caches()
     tracemalloc.start()
     try:
@@ -56,5 +69,5 @@ def test_an_eager_gradient_saves_no_scores():
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
-    assert peak < 3000 * 3000 * 8
+    assert peak < x.shape[0] * x.shape[1] ** 2 * 8 / 2
     np.testing.assert_allclose(found, slope(x, lambda *qkv: plain(*qkv, np.array(True))), atol=1e-10)

@@ -1,23 +1,27 @@
 """Finds the work that a triangular mask makes needless.
 
 A comparison of two indices splits a stage's points in two. Where it is false the stage may be a constant, which its
-readers can know in turn; or it may ignore an operand, whose writer can then leave that part out.
+readers can know in turn; or it may ignore an operand, whose writer can then leave that part out. What is made from a
+masked value, as a softmax is, may also be zero there without that being plain: a product looks when it runs.
 """
 
 import dataclasses
 from collections import defaultdict
 from collections.abc import Collection, Iterator
+from typing import NamedTuple
 
 import numpy as np
 
 from plait.base import dims, expr
 from plait.base.dims import Dim, Var
 from plait.base.expr import Expr
+from plait.compiler.contraction import matrix_strides
 from plait.compiler.cpu.nests import Band, Loops, Nest, Product
 from plait.compiler.program import Buffer, Stage, Step, all_steps, extent
 from plait.core.value import PRIMITIVES
 
-_LEAST_COLUMNS = 32
+_LEAST_ROWS, _LEAST_COLUMNS = 32, 128  # of a product, and of plain loops
+_MOST_ATOMS = 16  # in a slack, which each view of a buffer can make several times longer
 _COMPARISONS = {"less": 1, "less_equal": 0}
 _FOLDED = {"add", "subtract", "multiply", "divide", "negative", "bitwise_and", "bitwise_or"}
 
@@ -36,6 +40,14 @@ def find_bands(steps: list[Step], kept: Collection[Buffer]) -> list[Step]:
     return [dataclasses.replace(s, band=finder.bands[s]) if s in finder.bands else s for s in steps]  # type: ignore[type-var]
 
 
+class _Triangle(NamedTuple):
+    """The masked part of a buffer: where `slack`, a function of the position, is negative."""
+
+    slack: Dim
+    constant: Expr | None
+    """What it holds, if that is known."""
+
+
 class _Finder:
     def __init__(self, steps: list[Step], kept: Collection[Buffer]) -> None:
         self.kept = kept
@@ -47,14 +59,17 @@ class _Finder:
             for buffer in step.writes:
                 self.writers[buffer].append(step)
         self.bands: dict[Step, Band] = {}
-        self.constants: dict[Buffer, tuple[Dim, Expr]] = {}
-        """Where the slack, a function of the position in the buffer, is negative, the buffer holds the constant."""
+        self.triangles: dict[Buffer, _Triangle] = {}
+
+    def _constant(self, buffer: Buffer) -> Expr | None:
+        return self.triangles[buffer].constant if buffer in self.triangles else None
 
     def _slack_at(self, load: Expr) -> Dim | None:
         buffer = load.attr[0]
-        if buffer not in self.constants or expr.lookups(load.position):  # other stages could not follow its data
+        if buffer not in self.triangles or expr.lookups(load.position):  # other stages could not follow its data
             return None
-        return dims.substitute(self.constants[buffer][0], {_position_in(buffer): load.position})
+        slack = dims.substitute(self.triangles[buffer].slack, {_position_in(buffer): load.position})
+        return slack if len(dims.atoms(slack)) <= _MOST_ATOMS else None
 
     def _slacks(self, stage: Stage) -> list[Dim]:
         found = [*_compared(stage), *map(self._slack_at, stage.loads)]
@@ -64,8 +79,8 @@ class _Finder:
         """The stage's value where the slack is negative."""
 
         def change(part: Expr) -> Expr:
-            if part.op == "load" and self._slack_at(part) == slack:
-                return self.constants[part.attr[0]][1]
+            if part.op == "load" and (known := self._constant(part.attr[0])) is not None:
+                return known if self._slack_at(part) == slack else part
             return expr.constant(0, part.dtype) if _slack_of(part) == slack else _folded(part)
 
         return expr.rewrite(stage.value, change)
@@ -88,15 +103,16 @@ class _Finder:
         stage = nest.stage
         for slack in self._slacks(stage):
             outside = self._outside(stage, slack)
-            if outside.op == "const" and not stage.over and (general := self._by_position(stage, slack)) is not None:
-                self.constants.setdefault(stage.out, (general, outside))
+            is_open = not stage.over and self._constant(stage.out) is None
+            if is_open and (general := self._by_position(stage, slack)) is not None:
+                self.triangles[stage.out] = _Triangle(general, outside if outside.op == "const" else None)
             if _can_skip(nest, band := Band(slack, outside)):
                 self.bands.setdefault(nest, band)
 
     def follow_needs(self, nest: Nest) -> None:
         """Let the nest leave out the part of its result that every reader ignores."""
         stage, readers = nest.stage, self.readers[nest.stage.out]
-        if stage.out in self.kept or stage.out in self.constants:  # a reader may still load what it knows
+        if stage.out in self.kept or self._constant(stage.out) is not None:  # a reader may still load what it knows
             return
         if not readers or not all(isinstance(reader, Loops) for reader in readers):
             return
@@ -189,26 +205,31 @@ def _is_zero(part: Expr) -> bool:
 
 
 def _can_skip(nest: Nest, band: Band) -> bool:
-    stage, outside = nest.stage, band.outside
+    stage = nest.stage
     if not dims.unknowns(band.slack) <= {*stage.axes, *stage.over, *stage.symbols}:
         return False
     if isinstance(nest, Product):
-        m, n, k = (dims.stride(band.slack, var) for var in nest.matrix_axes)
-        is_long = not nest.form.is_paired and dims.estimate(nest.matrix_axes[0].extent) >= _LEAST_COLUMNS
-        if outside is None:
-            return is_long and (m, n, k) == (1, -1, 0)
-        return is_long and _is_zero(outside.args[0]) and (m, n, k) in ((1, 0, -1), (-1, 0, 1)) and nest.is_b_by_rows
-    assert isinstance(nest, Loops)
-    column = nest.vector
-    if column is None or dims.stride(band.slack, column) != -1 or stage.over not in ((), (column,)):
+        return _product_can_skip(nest, band)
+    return isinstance(nest, Loops) and _loops_can_skip(nest, band)
+
+
+def _product_can_skip(nest: Product, band: Band) -> bool:
+    m, _, k = nest.matrix_axes
+    if nest.form.is_paired or dims.estimate(m.extent) < _LEAST_ROWS:
         return False
-    if (
-        nest.crosses
-        or nest.inner
-        or stage.update
-        or stage.is_running
-        or dims.estimate(column.extent) < 4 * _LEAST_COLUMNS
-    ):
+    steps = tuple(dims.stride(band.slack, var) for var in nest.matrix_axes)
+    if band.outside is None:
+        return steps == (1, -1, 0)
+    a = band.outside.args[0]
+    may_be_zero = a.dtype.kind == "float" and not nest.form.is_listed and 1 in (matrix_strides(a, m, k) or ())
+    return (_is_zero(a) or may_be_zero) and steps in ((1, 0, -1), (-1, 0, 1)) and nest.is_b_by_rows
+
+
+def _loops_can_skip(nest: Loops, band: Band) -> bool:
+    stage, column, outside = nest.stage, nest.vector, band.outside
+    if column is None or dims.stride(band.slack, column) != -1 or dims.estimate(column.extent) < _LEAST_COLUMNS:
+        return False
+    if stage.over not in ((), (column,)) or nest.crosses or nest.inner or stage.update or stage.is_running:
         return False
     if outside is None:
         return True

@@ -59,10 +59,9 @@ def emit_product(e: VectorEmitter, nest: Product, ranges: Ranges) -> None:
         depth, mode = e.index(nest.depth), int(nest.panels)
         shallow = gemm.Panels.DIRECT.value if nest.panels is gemm.Panels.STREAMED else mode  # the hardware follows it
         options = n_to, depth, f.select(f.compare("slt", depth, nest.room), shallow, mode)
-        arguments = given._replace(k_from=k_from, k_to=k_to).arguments() + [("i64", x) for x in options]
-        f.call(
-            "void", f"gemm.{nest.form.name}", *arguments, *[("ptr", p) for p in (_table(e, nest), "%spare", "%queue")]
-        )
+        arguments = [*given._replace(k_from=k_from, k_to=k_to).arguments(), ("i1", int(nest.doubts_band))]
+        arguments += [("i64", x) for x in options] + [("ptr", p) for p in (_table(e, nest), "%spare", "%queue")]
+        f.call("void", f"gemm.{nest.form.name}", *arguments)
 
 
 def _emit_inline(e: VectorEmitter, nest: Product, given: Operands) -> None:

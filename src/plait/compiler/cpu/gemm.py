@@ -1,13 +1,14 @@
 """The matrix product that all programs share. It walks through the second operand a panel at a time."""
 
+from collections.abc import Callable
 from enum import IntEnum
-from functools import cache
+from functools import cache, partial
 
 from plait.compiler.cpu import fetch_queue, pairs, transposer
 from plait.compiler.cpu.operands import PARAMETERS, UNBOUNDED, Form, Operands
 from plait.compiler.cpu.register_tiles import HEIGHT, Tiles, column_step, panel_width
 from plait.compiler.cpu.target import Target
-from plait.compiler.llvm.builder import Function, Int, Module, vector
+from plait.compiler.llvm.builder import Function, Int, Module, Variable, vector
 from plait.compiler.llvm.expressions import register_type
 from plait.compiler.llvm.jit import Unit
 
@@ -53,10 +54,6 @@ def _either(f: Function, first: str, second: str) -> str:
     return f.op(f"or i1 {first}, {second}")
 
 
-def _both(f: Function, first: str, second: str) -> str:
-    return f.op(f"and i1 {first}, {second}")
-
-
 class _Writer:
     def __init__(self, target: Target, form: Form) -> None:
         self.module, self.target, self.form, dtype = Module(), target, form, form.dtype
@@ -86,17 +83,18 @@ class _Writer:
     def gemm(self) -> None:
         """`c = a @ b`, or `c += a @ b` if `adds`. Row `i` of `c` is needed only up to `i + n_to`.
 
+        If it `doubts` that `a` is zero outside its band, it looks.
         `panel` has room for `depth` rows of a panel, and the queue `later` is prefetched when nothing else is.
         `table` has the routine for each width of panel that can come up.
         """
-        extras = "i64 %n_to, i64 %depth, i64 %mode, ptr %table, ptr %panel, ptr %later"
+        extras = "i1 %doubts, i64 %n_to, i64 %depth, i64 %mode, ptr %table, ptr %panel, ptr %later"
         f = _function(self.module, f"gemm.{self.form.name}", extras)
         if self.form.is_paired:
             self._unless_tiny(f)
         whole = self._skipping_zeros(f) if self.form.dtype.kind == "float" else PARAMETERS
         with f.loop(0, f.intrinsic("smax", "i64", "%k", 1), "%depth") as k:
             part = whole.terms(f, self.form, k, "%depth")
-            is_idle = _both(f, part.adds, f.compare("sle", f.add("%m", part.k_to), 0))
+            is_idle = f.both(part.adds, f.compare("sle", f.add("%m", part.k_to), 0))
             rows = f.select(is_idle, 0, f.select(part.adds, f.least("%m", f.sub(part.k, part.k_from)), "%m"))
             with f.when(f.compare("sgt", rows, 0)), f.loop(0, f.least("%n", f.add("%m", "%n_to")), self.width) as n:
                 self._one_panel(f, part._replace(m=rows).columns(f, self.form, n, self.width), k, n)
@@ -114,21 +112,54 @@ class _Writer:
             f.leave()
 
     def _skipping_zeros(self, f: Function) -> Operands:
-        """Keep the band of `a` unless `b` holds an infinity or a NaN, of which a zero term would make a NaN."""
-        k_from, k_to = f.variable("i64", "%k_from"), f.variable("i64", "%k_to")
-        has_start, flags = f.compare("sgt", f.add("%m", "%k_from"), 0), vector("i1", self.lanes)
-        with f.when(_either(f, has_start, f.compare("slt", "%k_to", "%k")), unlikely=True):
-            found = f.variable(flags, "zeroinitializer")
-            first = f.select(has_start, 0, f.intrinsic("smax", "i64", "%k_to", 0))
-            with f.loop(first, "%k") as k, f.loop(0, "%n", self.lanes) as n:
-                mask = f.first_lanes(f.sub("%n", n), self.lanes)
-                values = f.load(self.kind, self._at(f, "%b", f.add(f.mul(k, "%b_k"), n)), mask)
-                gaps = f.op(f"fsub {self.kind} {values}, {values}")
-                found.set(f.op(f"or {flags} {found.get()}, {f.op(f'fcmp uno {self.kind} {gaps}, {gaps}')}"))
-            with f.when(f.call("i1", f"llvm.vector.reduce.or.v{self.lanes}i1", (flags, found.get()))):
-                k_from.set(-UNBOUNDED)
-                k_to.set(UNBOUNDED)
-        return PARAMETERS._replace(k_from=k_from.get(), k_to=k_to.get())
+        """Keep the band of `a` only if every term that it leaves out is zero."""
+        is_cut = _either(f, f.compare("sgt", f.add("%m", "%k_from"), 0), f.compare("slt", "%k_to", "%k"))
+        is_needed = f.variable("i1", "false")
+        with f.when(is_cut, unlikely=True):
+            with f.when("%doubts"):
+                is_needed.set(self._is_filled_outside(f))
+            with f.when(f.compare("eq", is_needed.get(), 0, "i1")):
+                is_needed.set(self._could_make_nans(f))
+        k_from, k_to = f.select(is_needed.get(), -UNBOUNDED, "%k_from"), f.select(is_needed.get(), UNBOUNDED, "%k_to")
+        return PARAMETERS._replace(k_from=k_from, k_to=k_to)
+
+    def _is_filled_outside(self, f: Function) -> str:
+        """Whether `a` holds more than zeros outside its band. One of its strides is 1, and it is read along that."""
+        by_rows = f.compare("eq", "%a_k", 1)
+        turned = "%k", "%m", "%a_k", f.sub(1, "%k_to"), f.sub(1, "%k_from")
+        lines, length, stride, start, stop = map(
+            partial(f.select, by_rows), ("%m", "%k", "%a_m", "%k_from", "%k_to"), turned
+        )
+        found = f.variable("i1", "false")
+        with f.loop(0, lines) as i, f.when(f.compare("eq", found.get(), 0, "i1")):
+            before, after = (f.least(f.intrinsic("smax", "i64", f.add(i, end), 0), length) for end in (start, stop))
+            line, flags = self._at(f, "%a", f.mul(i, stride)), self._flags(f)
+            for low, high in (0, before), (after, length):
+                self._flag_nonzeros(f, flags, line, low, high, lambda values: values)
+            found.set(f.any(flags.get(), self.lanes))
+        return found.get()
+
+    def _could_make_nans(self, f: Function) -> str:
+        """Whether a row of `b` that meets a zero from outside the band holds an infinity or a NaN."""
+        has_start, flags = f.compare("sgt", f.add("%m", "%k_from"), 0), self._flags(f)
+        with f.loop(f.select(has_start, 0, f.intrinsic("smax", "i64", "%k_to", 0)), "%k") as k:
+            row = self._at(f, "%b", f.mul(k, "%b_k"))
+            self._flag_nonzeros(f, flags, row, 0, "%n", lambda values: f.op(f"fsub {self.kind} {values}, {values}"))
+        return f.any(flags.get(), self.lanes)
+
+    def _flags(self, f: Function) -> Variable:
+        return f.variable(vector("i1", self.lanes), "zeroinitializer")
+
+    def _flag_nonzeros(
+        self, f: Function, flags: Variable, line: str, start: Int, stop: Int, change: Callable[[str], str]
+    ) -> None:
+        """Set the lanes in which `change` makes anything but zero of a range of elements."""
+        middle = f.sub(stop, f.op(f"urem i64 {f.sub(stop, start)}, {self.lanes}"))
+        for span, mask in ((start, middle), None), ((middle, stop), f.first_lanes(f.sub(stop, middle), self.lanes)):
+            with f.loop(*span, self.lanes) as at:
+                values = change(f.load(self.kind, self._at(f, line, at), mask))
+                nonzeros = f.op(f"fcmp une {self.kind} {values}, zeroinitializer")
+                flags.set(f.op(f"or {flags.kind} {flags.get()}, {nonzeros}"))
 
     def _one_panel(self, f: Function, x: Operands, k: Int, n: Int) -> None:
         b, b_k = f.variable("ptr", x.b), f.variable("i64", x.b_k)
@@ -139,10 +170,10 @@ class _Writer:
             # A panel one line wide would take two for each row where it lies.
             least_rows = f.select(collides, 2, 20) if self.target.panel_bytes > fetch_queue.LINE else 2
             copies.set(f.compare("sgt", x.m, f.mul(least_rows, HEIGHT)))
-        packs = _either(f, f.compare("ne", x.b_n, 1), _both(f, copies.get(), f.compare("slt", "%n_to", "%n")))
+        packs = _either(f, f.compare("ne", x.b_n, 1), f.both(copies.get(), f.compare("slt", "%n_to", "%n")))
         if not self.target.has_avx512:
             packs = _either(f, packs, f.compare("ne", f.op(f"urem i64 {x.n}, {self.step}"), 0))
-        with f.when(_both(f, packs, f.compare("ne", "%mode", Panels.PACKED.value))):
+        with f.when(f.both(packs, f.compare("ne", "%mode", Panels.PACKED.value))):
             source = ("i64", x.k), ("i64", x.n), ("ptr", x.b), ("i64", x.b_k), ("i64", x.b_n)
             f.call("void", f"pack.{self.form.name}", *source, ("ptr", "%panel"))
             b.set("%panel")
@@ -164,7 +195,7 @@ class _Writer:
     def _queue_for_next_panel(self, f: Function, k: Int, n: Int) -> str:
         """Past the last panel comes what lies after the columns, which a neighbouring tile is likely to want."""
         n = f.add(n, self.width)
-        wraps = _both(f, f.compare("sge", n, "%n"), f.compare("slt", f.add(k, "%depth"), "%k"))
+        wraps = f.both(f.compare("sge", n, "%n"), f.compare("slt", f.add(k, "%depth"), "%k"))
         k, n = f.select(wraps, f.add(k, "%depth"), f.select(f.compare("sge", n, "%n"), 0, k)), f.select(wraps, 0, n)
         start, itemsize = self._at(f, "%b", f.add(f.mul(k, "%b_k"), f.mul(n, "%b_n"))), self.form.dtype.itemsize
         queue = f.variable("ptr", "null")

@@ -188,6 +188,11 @@ class Product(Nest):
         b = self.stage.value.args[1]
         return self.panels is not Panels.PACKED and dims.stride(b.position, self.matrix_axes[1]) == 1
 
+    @property
+    def doubts_band(self) -> bool:
+        """Whether the first operand is only likely to be zero outside the band."""
+        return self.band is not None and self.band.outside is not None and self.band.outside.args[0].op != "const"
+
     def wishes(self, axis: Var) -> tuple[int, int]:
         m, n, k = self.matrix_axes
         rows_to_sum = 128 if self.crosses else 16 * HEIGHT
