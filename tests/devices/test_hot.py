@@ -79,3 +79,24 @@ def test_long_work_on_a_view_keeps_its_values_and_its_layout(monkeypatch):
     monkeypatch.setattr(hot, "HOT_CALLS", 0)
     for actual, wanted, strides in zip(results(pt.asarray(data)), results(data), layouts, strict=True):
         assert (actual.numpy().tobytes(), actual.numpy().strides) == (wanted.tobytes(), strides)
+
+
+@pytest.mark.parametrize(
+    "op",
+    [
+        lambda x: pt.take(x, pt.arange(25), axis=1),
+        lambda x: pt.einsum("ab,ab->ba", x, x),
+        lambda x: pt.einsum("ab,ab->ba", x.T, x.T),
+        lambda x: pt.vjp(lambda x: pt.mean(x, axis=1), x)[1](x[:, 0] + 0)[0],
+    ],
+)
+def test_a_sum_cannot_tell_whether_its_operand_was_compiled(op, monkeypatch):
+    x = pt.asarray(np.random.default_rng(0).standard_normal((91, 97)))
+
+    def results():
+        y = op(x)
+        return y.numpy().strides, [pt.sum(y, axis).numpy().tobytes() for axis in (None, 0, 1)]
+
+    before = results()
+    monkeypatch.setattr(hot, "HOT_CALLS", 0)
+    assert results() == before

@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from itertools import groupby
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
 
 from plait.base import dims
+from plait.base.cache import Cache
 from plait.compiler.simplify import remove_dead_code, simplify
 from plait.core.graph import Graph, Node
 from plait.core.handler import Device
@@ -21,6 +23,7 @@ from plait.primitives.views import broadcast
 HOT_CALLS = 8192  # into NumPy, which by then have cost about as much as compiling will
 _CALL_ELEMENTS = 1 << 12  # NumPy works through so many in the time that a call takes
 _MOST_ELEMENTS = 1 << 16  # compiled code would fill in a large broadcast, which NumPy leaves as a view
+_STRIDES = attrgetter("strides")
 
 
 def compiled_when_hot(device: Device, graph: Graph) -> Callable[..., Any]:
@@ -46,31 +49,34 @@ def _numpy_calls(nodes: Sequence[Node]) -> int:
 
 
 def _counting(device: Device, graph: Graph, through_numpy: Callable[..., Any]) -> Callable[..., Any]:
-    calls, compiled, each = 0, None, _numpy_calls(graph.nodes)
+    calls, each, native = 0, _numpy_calls(graph.nodes), None
+    chosen: Cache[tuple[Any, ...], Callable[..., Any]] = Cache(16)
 
     def run(*arrays: np.ndarray) -> Any:
-        nonlocal calls, compiled
-        if compiled is None:
-            if (calls := calls + each) < HOT_CALLS:
-                return through_numpy(*arrays)
-            compiled = _compiled(device, graph, through_numpy)
-        return compiled(*arrays)
+        nonlocal calls
+        if not chosen and (calls := calls + each) < HOT_CALLS:
+            return through_numpy(*arrays)
+        strides = tuple(map(_STRIDES, arrays))
+        return (chosen.get(strides) or chosen.put(strides, choose(arrays, strides)))(*arrays)
+
+    def choose(arrays: Sequence[np.ndarray], strides: tuple[Any, ...]) -> Callable[..., Any]:
+        from plait.devices.cpu.layouts import OnPayloads, is_contiguous  # loads the compiler
+
+        nonlocal native
+        specs = [value.spec for value in graph.inputs]
+        is_long = any(value.spec.size >= _CALL_ELEMENTS for value in graph.outputs)  # which repays code for gaps
+        suits = all(map(is_contiguous, specs, strides)) or (is_long and all(map(_is_row_major, strides)))
+        if not suits or not _is_packed(through_numpy(*arrays)):
+            return through_numpy
+        native = native or OnPayloads(device, graph)
+        return native.code_for(specs, strides)
 
     return run
 
 
-def _compiled(device: Device, graph: Graph, through_numpy: Callable[..., Any]) -> Callable[..., Any]:
-    from plait.devices.cpu.layouts import OnPayloads, by_layout, is_contiguous  # loads the compiler
-
-    native, specs = OnPayloads(device, graph), [value.spec for value in graph.inputs]
-    is_long = any(value.spec.size >= _CALL_ELEMENTS for value in graph.outputs)
-
-    def choose(strides: Sequence[tuple[int, ...]]) -> Callable[..., Any]:
-        """Code for inputs with gaps repays only long work. It must also lay the results out as NumPy does."""
-        suits = all(map(is_contiguous, specs, strides)) or (is_long and all(map(_is_row_major, strides)))
-        return native.code_for(specs, tuple(strides)) if suits else through_numpy
-
-    return by_layout(len(specs), choose)
+def _is_packed(results: Any) -> bool:
+    """Whether they are laid out as compiled results are. The bits of NumPy's next call may depend on that."""
+    return all(x.flags.c_contiguous for x in ([results] if isinstance(results, np.ndarray) else results))
 
 
 def _is_row_major(strides: tuple[int, ...]) -> bool:
@@ -108,7 +114,7 @@ def _op_of(device: Device, piece: Graph) -> Op:
     run, is_one = straight_line(exact), len(specs) == 1
 
     def packed(*arrays: np.ndarray) -> Any:
-        """Laid out as compiled results are, since the bits of NumPy's next call may depend on that."""
+        """So that the piece can be compiled, however NumPy would lay out its results."""
         return np.asarray(run(*arrays), order="C") if is_one else [np.asarray(x, order="C") for x in run(*arrays)]
 
     kernel = _counting(device, exact, packed)
