@@ -175,6 +175,24 @@ def test_an_index_that_changes_after_its_use():
     assert pt.grad(loss)(A([1.0, 2.0, 3.0])).tolist() == [2, 0, 0]
 
 
+@pytest.mark.parametrize("counter", [pt.asarray, pt.Variable, np.array])
+def test_a_bound_of_a_slice_that_changes_after_its_use(counter):
+    def loss(x):
+        start, y = counter(0), 10 * x
+        chosen = x[start:2]
+        y[start:2] = 3 * x[2:]
+        start += 1
+        return pt.sum(chosen) + pt.sum(y)
+
+    assert pt.grad(loss)(A([1.0, 2.0, 3.0, 4.0])).tolist() == [1, 1, 13, 13]
+
+
+def test_the_gradient_of_an_element_that_is_chosen_very_often():
+    index = pt.zeros(300, dtype=pt.int32)
+    found = pt.grad(lambda x: pt.sum(x[index[:, None], index] * 0.1))(pt.zeros((1800, 1800)))
+    assert_allclose(found[0, 0], 9000, 1e-6)
+
+
 def test_a_loop_over_rows_makes_its_gradient_once(monkeypatch):
     sizes, allocate = [], buffers.allocate
     x = A(np.ones((300, 4), np.float32))

@@ -229,6 +229,14 @@ def _is_direct(x: Value, active: Scope) -> bool:
     return active[ROUTE] == _PLAIN_ROUTE or dispatch.is_direct(x)
 
 
+def with_fixed_bounds(key: tuple[Any, ...]) -> tuple[Any, ...]:
+    """A host key that can be kept. The bound of a slice may be a tensor or an array, which its owner can change."""
+    for part in key:
+        if type(part) is slice and not {type(part.start), type(part.stop), type(part.step)} <= _BASIC:
+            return tuple(slice(*map(_bound, (p.start, p.stop, p.step))) if type(p) is slice else p for p in key)
+    return key
+
+
 def picked(x: Value, key: Any) -> Value | None:
     """`x[key]`, if NumPy can give it. Otherwise the general way does, or names the fault."""
     host_key = _host_key(x, key)

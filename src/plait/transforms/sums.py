@@ -47,8 +47,7 @@ class Excerpt(NamedTuple):
         device, is_view = spec.device, np.ndarray not in map(type, key)
         if device is None or values.handler is not device or (total is not None and total.handler is not device):
             return None
-        is_unsuited = not is_view and (values.spec.size > max(_FEW, spec.size // 32) or spec.dtype.is_half)
-        if is_unsuited or not dispatch.is_direct(values):
+        if not (is_view or self._suits_add_at()) or not dispatch.is_direct(values):
             return None
         if total is None:
             array = buffers.allocate(spec.shape, spec.dtype.dtype, int(spec.size) * spec.dtype.itemsize)
@@ -62,6 +61,14 @@ class Excerpt(NamedTuple):
         else:
             quiet().run(np.add, part := array[key], values.payload, part)
         return Value(spec, device, array)
+
+    def _suits_add_at(self) -> bool:
+        """It is slow, and adds one term after another in the total's own dtype, so few may meet in one place."""
+        spec, key, values = self
+        if spec.dtype.is_half or values.spec.size > max(_FEW, spec.size // 32):
+            return False
+        indices = [part for part in key if type(part) is np.ndarray and part.dtype != bool]
+        return len(indices) < 2 or np.broadcast(*indices).size <= _FEW
 
 
 def accumulating(graph: Graph, flags: Flags) -> Graph:

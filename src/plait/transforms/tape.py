@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from plait.array.indexing import apply_update, highest, plan_update, planned, selected
+from plait.array.indexing import apply_update, highest, plan_update, planned, selected, with_fixed_bounds
 from plait.array.tensor import Tensor
 from plait.base import dims, dtypes
 from plait.base.builtin import allocator
@@ -162,7 +162,8 @@ class Tape(Transform):
         if result is None or not self.is_open:
             return result
         watched: Any = self.watch(result)
-        self._entries.append(([value.number], [watched.number], partial(_excerpt, value.spec, key), None))
+        pull = partial(_excerpt, value.spec, with_fixed_bounds(key))
+        self._entries.append(([value.number], [watched.number], pull, None))
         return watched
 
     def put(self, value: Value, key: tuple[Any, ...], new: Value) -> Value | None:
@@ -171,7 +172,7 @@ class Tape(Transform):
         if place is None or (part is not new and place.shape != part.shape):  # the pull would have to sum or choose
             return None
         result = highest(old, part).put(old, key, part)
-        pull = partial(_take_back, key, old is not value, part is not new)
+        pull = partial(_take_back, with_fixed_bounds(key), old is not value, part is not new)
         return None if result is None else self.record((value, new), (result,), pull)[0]
 
     def is_differentiated(self, value: Value) -> bool:
