@@ -1,4 +1,4 @@
-"""`x[key]` and `x[key] = value`, with NumPy's rules."""
+"""What a key selects, and `x[key]`, with NumPy's rules."""
 
 import operator
 from collections.abc import Sequence
@@ -7,39 +7,24 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from plait.array.composite import composite
-from plait.array.convert import (
-    SCALARS,
-    Operand,
-    adopted,
-    as_axis,
-    asarray,
-    broadcast_shapes,
-    host_values,
-    operands,
-    paired,
-    result_type,
-)
+from plait.array.convert import adopted, as_axis, asarray, broadcast_shapes, host_values
 from plait.array.creation import full, positions
-from plait.array.elementwise import astype, minimum, where
+from plait.array.elementwise import astype, minimum
 from plait.array.manipulation import broadcast_to, permute_dims, reshape
 from plait.array.tensor import Tensor, blank_tensor
 from plait.base import dims, dtypes
 from plait.base.dims import Dim, Poly, Shape
 from plait.base.errors import Error, InvalidArgument, OutOfRange
-from plait.base.ownership import ALONE, references
 from plait.core import dispatch
-from plait.core.handler import Handler
-from plait.core.op import Op
 from plait.core.scope import PLAIN, ROUTE, Scope, current
 from plait.core.value import Value
-from plait.devices.cpu import buffers
-from plait.devices.cpu.device import Cpu, write_at
-from plait.primitives import assembly, indexing, views
+from plait.devices.cpu.device import Cpu
+from plait.primitives import indexing, views
 
 _BASIC = {int, slice, type(None), type(...)}
 _HOST_INDICES = {dtypes.int64, dtypes.int32, dtypes.int16, dtypes.int8, dtypes.uint32, dtypes.uint16, dtypes.uint8}
 _PLAIN_ROUTE = PLAIN[ROUTE]
-_MANY_INDICES = 1 << 12  # from here on, compiled code is faster than NumPy
+MANY_INDICES = 1 << 12  # from here on, compiled code is faster than NumPy
 
 
 class BadIndex(InvalidArgument, OutOfRange):
@@ -52,7 +37,7 @@ class _Range(NamedTuple):
     length: Dim
 
 
-class _Selection(NamedTuple):
+class Selection(NamedTuple):
     """What a key picks, as the attributes and index operands of a primitive, and the way from its result to NumPy's."""
 
     attrs: dict[str, Any]
@@ -62,7 +47,7 @@ class _Selection(NamedTuple):
     shape: Shape
 
 
-def _parse(key: Any) -> tuple[Any, ...]:
+def parse_key(key: Any) -> tuple[Any, ...]:
     """The key as ints, integer tensors, None, Ellipsis, and `("slice", start, stop, step)`, which can be hashed."""
     items: list[Any] = []
     for item in key if isinstance(key, tuple) else (key,):
@@ -86,19 +71,19 @@ def _bound(part: Any) -> Dim | None:
         raise BadIndex(f"the bounds of a slice must be integers, not {part!r}") from None
 
 
-def _is_mask(item: Any) -> bool:
+def is_mask(item: Any) -> bool:
     return isinstance(item, Tensor) and item.dtype is dtypes.bool_
 
 
 def _axes_used(item: Any) -> int:
-    return item.ndim if _is_mask(item) else item is not None and item is not ...
+    return item.ndim if is_mask(item) else item is not None and item is not ...
 
 
-def _resolve_masks(shape: Shape, items: tuple[Any, ...]) -> tuple[Shape, tuple[Any, ...]]:
+def resolve_masks(shape: Shape, items: tuple[Any, ...]) -> tuple[Shape, tuple[Any, ...]]:
     """Turn each mask into the indices of its true elements, which needs its values. One with no axes adds an axis."""
     sizes, result, axis = list(shape), [], 0
     for item in items:
-        if _is_mask(item):
+        if is_mask(item):
             if item.ndim == 0:
                 sizes.insert(axis, 1)
                 item = reshape(item, 1)
@@ -144,7 +129,7 @@ def as_index(index: Tensor) -> Tensor:
     return astype(minimum(index, dtypes.int64.limits[1]) if index.dtype is dtypes.uint64 else index, dtypes.int64)
 
 
-def _select(x: Tensor, items: Sequence[Any]) -> _Selection:
+def selection(x: Tensor, items: Sequence[Any]) -> Selection:
     spare, ellipses = x.ndim - sum(map(_axes_used, items)), sum(item is ... for item in items)
     if spare < 0 or ellipses > 1:
         raise BadIndex("a key may hold one ..." if ellipses > 1 else f"there are too many indices for {x.ndim} axes")
@@ -165,10 +150,10 @@ def _select(x: Tensor, items: Sequence[Any]) -> _Selection:
         return _select_by_tensors(x, picks, layout)
     starts, steps, counts = ([(p if isinstance(p, _Range) else _Range(p, 1, 1))[n] for p in picks] for n in range(3))
     shape = tuple(size for sizes in layout for size in sizes or ())
-    return _Selection({"starts": tuple(starts), "steps": tuple(steps)}, [], tuple(counts), tuple(range(x.ndim)), shape)
+    return Selection({"starts": tuple(starts), "steps": tuple(steps)}, [], tuple(counts), tuple(range(x.ndim)), shape)
 
 
-def _select_by_tensors(x: Tensor, picks: list[Any], layout: list[Any]) -> _Selection:
+def _select_by_tensors(x: Tensor, picks: list[Any], layout: list[Any]) -> Selection:
     """Every axis from the first to the last that is not taken whole gets an index tensor, so one primitive does all."""
     try:
         common = broadcast_shapes(*[pick.shape for pick in picks if isinstance(pick, Tensor)])
@@ -195,12 +180,12 @@ def _select_by_tensors(x: Tensor, picks: list[Any], layout: list[Any]) -> _Selec
     layout.insert(removed[0] if is_together else 0, common)
     moved = range(0) if is_together else range(before, before + len(common))
     order = (*moved, *[n for n in range(len(raw_shape)) if n not in moved])
-    return _Selection(
+    return Selection(
         {"axis": first}, indices, raw_shape, order, tuple(size for sizes in layout for size in sizes or ())
     )
 
 
-def _host_key(x: Value, key: Any) -> tuple[Any, ...] | None:
+def key_for_host(x: Value, key: Any) -> tuple[Any, ...] | None:
     """The key for NumPy, if it may act on the array beneath `x`. Keys vary too much to be worth a plan each."""
     device = x.spec.device
     if type(device) is not Cpu or ((active := current()) is not PLAIN and not _is_direct(x, active)):
@@ -213,7 +198,7 @@ def _host_key(x: Value, key: Any) -> tuple[Any, ...] | None:
         if type(part) is Tensor:
             index = part._value
             spec = index.spec
-            is_few = spec.dtype in _HOST_INDICES and spec.size < _MANY_INDICES
+            is_few = spec.dtype in _HOST_INDICES and spec.size < MANY_INDICES
             if index.handler is not device or not (is_few or spec.dtype is dtypes.bool_) or not x.spec.size:
                 return None
             part = np.asarray(index.payload, order="C")  # NumPy follows memory order, and the last write must win
@@ -239,14 +224,14 @@ def with_fixed_bounds(key: tuple[Any, ...]) -> tuple[Any, ...]:
 
 def picked(x: Value, key: Any) -> Value | None:
     """`x[key]`, if NumPy can give it. Otherwise the general way does, or names the fault."""
-    host_key = _host_key(x, key)
+    host_key = key_for_host(x, key)
     return None if host_key is None else x.handler.pick(x, host_key)
 
 
 def planned(x: Value, key: Any) -> Value:
     """`x[key]` the general way."""
     try:
-        shape, items = _resolve_masks(x.shape, _parse(key))
+        shape, items = resolve_masks(x.shape, parse_key(key))
     except Error as error:
         raise error.at(dispatch.describe_call("getitem", [x.spec])) from None
     return _getitem(Tensor(views.reshaped(x, shape)), items)._value
@@ -266,96 +251,12 @@ def getitem(x: Tensor, key: Any) -> Tensor:
 
 @composite()
 def _getitem(x: Tensor, items: Sequence[Any]) -> Tensor:
-    chosen = _select(x, items)
+    chosen = selection(x, items)
     if chosen.indices:
         raw = indexing.gather(x._value, *chosen.indices, **chosen.attrs)
     else:
         raw = views.slice_(x._value, **chosen.attrs, shape=chosen.raw_shape)
     return reshape(permute_dims(Tensor(raw), chosen.order), chosen.shape)
-
-
-def assignable(x: Tensor, new: Operand) -> Tensor:
-    """`new` in the dtype of `x`, if that loses no kind or width."""
-    if type(new) is Tensor and new._value.spec.dtype is x.dtype:
-        return new
-    new = operands(x, new)[1]
-    if result_type(x, new) is not x.dtype:
-        raise InvalidArgument(f"{new.dtype} values do not fit in {x.dtype}; convert them with astype")
-    return astype(new, x.dtype)
-
-
-class Update(NamedTuple):
-    """`x[key] = new` as one primitive, whose first input is `x` in the shape `shape`."""
-
-    op: Op
-    rest: list[Value]
-    attrs: dict[str, Any]
-    shape: Shape
-
-
-class HostUpdate(NamedTuple):
-    """`x[key] = new` where NumPy can do it, and `host_key` is the key for that."""
-
-    key: Any
-    new: Value
-    host_key: tuple[Any, ...]
-
-
-def plan_update(x: Tensor, key: Any, new: Operand) -> Update | HostUpdate:
-    old = x._value
-    # A scalar through a large mask is a `where`, which has no branches to mispredict.
-    is_choice = type(key) is Tensor and key._value.spec.size >= _MANY_INDICES and isinstance(new, SCALARS)
-    if not is_choice and (host_key := _host_key(old, key)) is not None:
-        value = paired(x, new)[1]._value
-        if value.spec.dtype is old.spec.dtype and value.spec.device is old.spec.device:
-            return HostUpdate(key, value, host_key)
-    return _plan_primitive(x, key, new)
-
-
-def _plan_primitive(x: Tensor, key: Any, new: Operand) -> Update:
-    items, new = _parse(key), assignable(x, new)
-    if len(items) == 1 and _is_mask(items[0]) and new.ndim == 0 and items[0].shape == x.shape[: items[0].ndim]:
-        mask = reshape(items[0], items[0].shape + (1,) * (x.ndim - items[0].ndim))
-        items, new = (), where(mask, new, x)  # needs no count of the true elements, so it can be traced
-    shape, items = _resolve_masks(x.shape, items)
-    chosen = _select(Tensor(views.reshaped(x._value, shape)), items)
-    extra = max(0, new.ndim - len(chosen.shape))
-    part = views.reshaped(new._value, new.shape[extra:]) if set(new.shape[:extra]) == {1} else new._value
-    part = views.reshaped(views.spread(part, chosen.shape), tuple(chosen.raw_shape[n] for n in chosen.order))
-    part = views.transposed(part, views.inverse_order(chosen.order))
-    if chosen.indices:
-        return Update(indexing.scatter, [part, *chosen.indices], {**chosen.attrs, "mode": "set"}, shape)
-    return Update(assembly.place, [part], chosen.attrs, shape)
-
-
-def highest(first: Value, second: Value) -> Handler:
-    """The one of their handlers that would get an op on both."""
-    return first.handler if first.handler.level >= second.handler.level else second.handler
-
-
-def apply_update(old: Value, update: Update | HostUpdate, is_alone: bool) -> Value:
-    """The updated value. If nothing else holds `old`, that may be `old` itself, changed in place."""
-    if isinstance(update, HostUpdate):
-        key, new, host_key = update
-        array = old.payload
-        is_free = is_alone and old.handler is new.handler is old.spec.device and references(array) == ALONE + 1
-        if is_free and buffers.is_own(array):
-            if write_at(array, host_key, new.payload):
-                return old
-        elif (result := highest(old, new).put(old, host_key, new)) is not None:
-            return result
-        update, is_alone = _plan_primitive(Tensor(old), key, Tensor(new)), False  # which names any fault
-    device = old.spec.device
-    is_plain = dispatch.is_direct(old) and all(value.handler is device for value in (old, *update.rest))
-    if (
-        is_alone
-        and is_plain
-        and device
-        and update.shape == old.shape
-        and device.overwrite(update.op, [old, *update.rest], update.attrs)
-    ):
-        return old
-    return views.reshaped(update.op(views.reshaped(old, update.shape), *update.rest, **update.attrs), old.shape)
 
 
 @composite(2)

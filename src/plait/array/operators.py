@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from plait.array import elementwise, indexing, manipulation, products, statistics
+from plait.array import elementwise, indexing, manipulation, products, statistics, updates
 from plait.array.convert import SCALARS, moved_to
 from plait.array.tensor import Tensor
 from plait.base.errors import Error, InvalidArgument
@@ -139,11 +139,11 @@ class Operators:
         try:
             if hasattr(self, "_is_selection") and references(self) <= _UNNAMED:
                 raise InvalidArgument("x[a][b] = v would change a temporary tensor and be lost; write x[a, b] = v")
-            update = indexing.plan_update(self, key, new)
+            update = updates.plan_update(self, key, new)
             old = self._value
             frame = current().frame  # which must first keep the old value, since a transform may go back to it
             is_alone = references(old) == ALONE + 1 and (frame is None or id(self) in frame.rebound)
-            self._rebind(indexing.apply_update(old, update, is_alone))
+            self._rebind(updates.apply_update(old, update, is_alone))
         except Error as error:
             raise error.at(dispatch.describe_call("setitem", [self._value.spec])) from None
 

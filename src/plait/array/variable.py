@@ -3,7 +3,7 @@
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Self
 
-from plait.array import indexing
+from plait.array import updates
 from plait.array.convert import Operand, asarray
 from plait.array.elementwise import add, subtract
 from plait.array.operators import Binary, updated
@@ -82,11 +82,11 @@ class Variable(Tensor):
         """Replace the value with one of the same shape, whose dtype promotes to this one's."""
         try:
             if current() is PLAIN and not self._is_far(new):
-                value = indexing.assignable(self, new)._value
+                value = updates.assignable(self, new)._value
             else:
                 scope.require_uncancelled()  # a value that is ready needs no op, which would have noticed
                 with self._at_home():
-                    value = indexing.assignable(self, new)._value
+                    value = updates.assignable(self, new)._value
                     require_placed([value], self.device)
             if value.shape != self._cell.spec.shape:
                 raise InvalidArgument(f"a value of shape {value.shape} cannot replace it")
@@ -124,13 +124,13 @@ class Variable(Tensor):
         cell = self._cell
         try:
             with cell.lock, _AS_IT_IS if current() is PLAIN and not self._is_far(new) else self._at_home():
-                update = indexing.plan_update(self, key, new)
+                update = updates.plan_update(self, key, new)
                 if scope.current().frame or scope.current().executor or self.device.wraps:
-                    return cell.write(indexing.apply_update(cell.read(), update, False))
+                    return cell.write(updates.apply_update(cell.read(), update, False))
                 value, cell.value = cell.stored(), None
                 try:
                     is_alone = references(value) == ALONE
-                    value = cell.placed(indexing.apply_update(value, update, is_alone))
+                    value = cell.placed(updates.apply_update(value, update, is_alone))
                 finally:
                     cell.value = value
         except Error as error:

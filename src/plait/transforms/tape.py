@@ -6,8 +6,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from plait.array.indexing import apply_update, highest, plan_update, planned, selected, with_fixed_bounds
+from plait.array.indexing import planned, selected, with_fixed_bounds
 from plait.array.tensor import Tensor
+from plait.array.updates import apply_update, highest, plan_update
 from plait.base import dims, dtypes
 from plait.base.builtin import allocator
 from plait.base.cache import Cache
