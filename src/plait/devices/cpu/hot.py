@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from itertools import groupby
-from operator import attrgetter
 from typing import Any
 
 import numpy as np
 
 from plait.base import dims
 from plait.base.cache import Cache
+from plait.base.codegen import Source, tuple_of
 from plait.compiler.simplify import remove_dead_code, simplify
 from plait.core.graph import Graph, Node
 from plait.core.handler import Device
@@ -23,7 +23,6 @@ from plait.primitives.views import broadcast
 HOT_CALLS = 8192  # into NumPy, which by then have cost about as much as compiling will
 _CALL_ELEMENTS = 1 << 12  # NumPy works through so many in the time that a call takes
 _MOST_ELEMENTS = 1 << 16  # compiled code would fill in a large broadcast, which NumPy leaves as a view
-_STRIDES = attrgetter("strides")
 
 
 def compiled_when_hot(device: Device, graph: Graph) -> Callable[..., Any]:
@@ -49,29 +48,36 @@ def _numpy_calls(nodes: Sequence[Node]) -> int:
 
 
 def _counting(device: Device, graph: Graph, through_numpy: Callable[..., Any]) -> Callable[..., Any]:
-    calls, each, native = 0, _numpy_calls(graph.nodes), None
-    chosen: Cache[tuple[Any, ...], Callable[..., Any]] = Cache(16)
+    calls, compiled, each = 0, None, _numpy_calls(graph.nodes)
 
     def run(*arrays: np.ndarray) -> Any:
-        nonlocal calls
-        if not chosen and (calls := calls + each) < HOT_CALLS:
-            return through_numpy(*arrays)
-        strides = tuple(map(_STRIDES, arrays))
-        return (chosen.get(strides) or chosen.put(strides, choose(arrays, strides)))(*arrays)
-
-    def choose(arrays: Sequence[np.ndarray], strides: tuple[Any, ...]) -> Callable[..., Any]:
-        from plait.devices.cpu.layouts import OnPayloads, is_contiguous  # loads the compiler
-
-        nonlocal native
-        specs = [value.spec for value in graph.inputs]
-        is_long = any(value.spec.size >= _CALL_ELEMENTS for value in graph.outputs)  # which repays code for gaps
-        suits = all(map(is_contiguous, specs, strides)) or (is_long and all(map(_is_row_major, strides)))
-        if not suits or not _is_packed(through_numpy(*arrays)):
-            return through_numpy
-        native = native or OnPayloads(device, graph)
-        return native.code_for(specs, strides)
+        nonlocal calls, compiled
+        if compiled is None:
+            if (calls := calls + each) < HOT_CALLS:
+                return through_numpy(*arrays)
+            compiled = _compiled(device, graph, through_numpy)
+        return compiled(*arrays)
 
     return run
+
+
+def _compiled(device: Device, graph: Graph, through_numpy: Callable[..., Any]) -> Callable[..., Any]:
+    from plait.devices.cpu.layouts import ByteStrides, OnPayloads, is_contiguous  # loads the compiler
+
+    native, specs = OnPayloads(device, graph), [value.spec for value in graph.inputs]
+    is_long = any(value.spec.size >= _CALL_ELEMENTS for value in graph.outputs)
+    chosen: Cache[ByteStrides, Callable[..., Any]] = Cache(16)
+
+    def first_with_layout(*arrays: np.ndarray) -> Any:
+        """Code for inputs with gaps repays only long work."""
+        strides = tuple(x.strides for x in arrays)
+        repays = all(map(is_contiguous, specs, strides)) or (is_long and all(map(_is_row_major, strides)))
+        suits = repays and _is_packed(through_numpy(*arrays))
+        return chosen.put(strides, native.code_for(specs, strides) if suits else through_numpy)(*arrays)
+
+    source, names = Source(find=chosen.get, first=first_with_layout), [f"x{n}" for n in range(len(specs))]
+    source.add(f"return find({tuple_of(f'{x}.strides' for x in names)}, first)({', '.join(names)})")
+    return source.build(names)
 
 
 def _is_packed(results: Any) -> bool:
