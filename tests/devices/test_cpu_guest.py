@@ -136,6 +136,34 @@ def test_a_second_process_reuses_code_and_survives_its_damage(cache):
     assert run()[0] == entries
 
 
+def test_pruning_spares_a_users_files_and_takes_what_a_killed_writer_left(cache):
+    disk_cache.write("key", b"code")
+    (entry,) = cache.iterdir()
+    entry.with_suffix(f".{'0' * 16}.partial").write_text("cut")
+    (cache / "thesis.py").write_text("mine")
+    (cache / ("0" * 64)).symlink_to("gone")  # as an entry seems that another process has just removed
+    disk_cache.prune(cache, 0)
+    assert [each.name for each in cache.iterdir() if each.exists()] == ["thesis.py"]
+
+
+def test_a_folder_that_is_read_only_or_full_still_serves_and_gains_nothing(cache, monkeypatch):
+    def refuse(*_):
+        raise OSError
+
+    disk_cache.write("key \udcff", b"stored")
+    for name in ("utime", "replace"):
+        monkeypatch.setattr(os, name, refuse)
+    assert [disk_cache.cached(key, lambda: b"made") for key in ("key \udcff", "other")] == [b"stored", b"made"]
+    assert len(list(cache.iterdir())) == 1
+
+
+def test_a_huge_entry_does_not_empty_the_cache(cache, monkeypatch):
+    monkeypatch.setattr(disk_cache, "MAX_BYTES", 1000)
+    disk_cache.write("small", b"code")
+    disk_cache.write("huge", bytes(900))
+    assert (disk_cache.read("small"), disk_cache.read("huge")) == (b"code", None)
+
+
 @pytest.mark.skipif(not hasattr(os, "geteuid"), reason="there are no modes")
 def test_a_folder_that_others_can_write_to_is_not_used(cache):
     disk_cache.cached("key", lambda: b"stored")

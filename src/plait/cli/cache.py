@@ -20,7 +20,7 @@ def cache(action: Annotated[Action, typer.Argument()] = Action.show, json: Json 
     from plait.compiler.llvm import disk_cache
 
     folder = disk_cache.folder()
-    sizes = {entry: entry.stat().st_size for entry in folder.glob("[0-9a-f]" * 64)}  # nothing else there is ours
+    sizes = {entry: status.st_size for entry, status in disk_cache.entries(folder).items()}
     for entry in sizes if action is Action.clear else ():
         entry.unlink(missing_ok=True)
     total, limit = sum(sizes.values()), disk_cache.MAX_BYTES
