@@ -93,3 +93,17 @@ def test_weights_of_a_cached_model_are_still_never_read_from_elsewhere(tmp_path)
     path.with_name("data").symlink_to("../outside")
     with pytest.raises(pt.errors.InvalidArgument, match="not inside"):
         pt.load(path)
+
+
+def test_a_graph_that_could_not_be_read_back_is_not_kept(tmp_path, parses):
+    text = "g (float[n] x) => (float[m] y) { y = Slice(x, zero, most, zero, most) }"
+    path = save(tmp_path / "m.onnx", text, zero=np.int64([0]), most=np.int64([2**63 - 1]))
+    assert [pt.load(path)([5.0, 6.0])["y"].tolist() for _ in range(2)] == [[5]] * 2 and len(parses) == 2
+
+
+def test_a_cut_file_is_refused_though_the_whole_one_is_cached(tmp_path):
+    for external, name in [(False, "m.onnx"), (True, "data")]:
+        pt.load(path := save(tmp_path / "m.onnx", external=external))([1])
+        path.with_name(name).write_bytes(path.with_name(name).read_bytes()[:100_000])
+        with pytest.raises((pt.errors.InvalidArgument if external else pt.errors.DataLoss), match="bytes"):
+            pt.load(path)

@@ -24,7 +24,7 @@ from plait.formats.onnx.files import Files, Place, Stored
 from plait.formats.program import Code, Program
 
 _LAYERS = ("base", "core", "primitives", "compiler", "devices", "array", "transforms", "nn", "formats")
-_MAX_BYTES = 1 << 24  # of the outline, and of the constants that an entry holds
+_MAX_BYTES = 1 << 24  # of the outline, and of the arrays that an entry holds
 
 
 class Weight(Struct, frozen=True, array_like=True):
@@ -79,9 +79,13 @@ class Memo:
         program = code.trace_for_all_sizes()
         if not isinstance(program, Program) or (entry := self._entry(code, program, weights, variables)) is None:
             return program
+        try:
+            kept = self.program(entry, variables)
+        except Error:  # the reader has limits that a traced graph need not keep to, as on the factors of a size
+            return program
         if self._key and self._key == self._present_key():
             disk_cache.write(self._key, msgpack.encode(entry))
-        return self.program(entry, variables)
+        return kept
 
     def _entry(
         self, code: Code, program: Program, weights: list[Weight], variables: Mapping[str, Variable]
@@ -95,7 +99,9 @@ class Memo:
             return None
         known = {_extent(np.frombuffer(data, np.uint8)): place for place, data in self._files.constants.items()}
         places = [known.get(_extent(array)) if array.flags.c_contiguous else None for array in arrays]
-        if sum(array.nbytes for array, place in zip(arrays, places, strict=True) if not place) > _MAX_BYTES:
+        held = [array.nbytes for array, place in zip(arrays, places, strict=True) if not place]
+        held += [len(weight.stored.data) for weight in weights if isinstance(weight.stored.data, bytes)]
+        if sum(held) > _MAX_BYTES:
             return None
         inputs = [
             (name, value.dtype.name, tuple(size if isinstance(size, int) else str(size) for size in value.shape))
