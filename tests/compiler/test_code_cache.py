@@ -12,7 +12,7 @@ import pytest
 from processes import python
 
 import plait as pt
-from plait.base import dims
+from plait.base import collector, dims
 from plait.compiler import fingerprint
 from plait.compiler.cpu import target
 from plait.compiler.cpu.binary import Size, label
@@ -48,6 +48,24 @@ step(pt.ones((300, 200)))
 print(np.unique(w.numpy()), "plait.compiler.cpu.pipeline" in sys.modules, "llvmlite.binding" in sys.modules)
 """
     assert [python(source), python(source)] == ["[60001.] True True\n", f"[60001.] False {not MAPS_CODE}\n"]
+
+
+def test_every_process_makes_the_same_code_however_its_threads_share_the_work(tmp_path):
+    source = f"""{SETTLED}
+import plait as pt
+from plait.compiler.llvm import backend
+backend._TEXT_FOR_A_THREAD = TEXT
+def loss(w, x):
+    h = pt.tanh(x @ w)
+    return pt.sum(pt.nn.softmax(h @ h.mT, axis=-1) @ h[:, pt.argmax(w, axis=0)] * pt.cumulative_sum(h, axis=0))
+pt.function(pt.grad(loss), signature=[pt.Spec(s, pt.float32) for s in [("k", "m"), ("n", "k")]])(*[pt.ones((9, 9))] * 2)
+"""
+
+    def entries(seed, text):
+        python(f"TEXT = {text}\n{source}", PYTHONHASHSEED=seed, PLAIT_THREADS=3, PLAIT_CACHE_DIR=tmp_path / str(seed))
+        return {entry.name: entry.read_bytes() for entry in (tmp_path / f"{seed}/code").iterdir()}
+
+    assert entries(1, 1) == entries(2, 10**9) != {}
 
 
 def test_an_error_from_cached_code_names_the_line_that_made_it_this_time(compiles):
@@ -146,7 +164,28 @@ def test_a_long_program_is_translated_in_pieces_that_either_linker_can_join(monk
         any(job.effort is Effort.HASTY for job in jobs)
         and sum("define hidden void @stage" in job.ir for job in jobs) > 1
     )
-    assert gc.isenabled() and "plait-compiler" not in [thread.name for thread in threading.enumerate()]
+    assert "plait-compiler" not in [thread.name for thread in threading.enumerate()]
+
+
+def test_code_is_made_without_llvmlites_private_functions(monkeypatch):
+    monkeypatch.setattr(backend, "_emitting_functions", lambda: backend.absent)
+    assert pt.function(lambda x: x * 7)(pt.asarray(6)).item() == 42
+
+
+def test_tracing_leaves_the_collector_as_the_user_set_it():
+    usual = gc.get_threshold()
+    with pytest.raises(ZeroDivisionError):
+        pt.function(lambda: 1 / 0)()
+    first, second = collector.paused(), collector.paused()  # as on two threads
+    first.__enter__(), second.__enter__()
+    assert gc.get_threshold() > usual
+    first.__exit__(None, None, None), second.__exit__(None, None, None)
+    assert (gc.isenabled(), gc.get_threshold()) == (True, usual)
+    try:
+        pt.function(lambda: (gc.disable(), gc.set_threshold(123)))()
+        assert (gc.isenabled(), gc.get_threshold()[0]) == (False, 123)
+    finally:
+        gc.enable(), gc.set_threshold(*usual)
 
 
 @pytest.mark.skipif(not MAPS_CODE, reason="LLVM links all code here")

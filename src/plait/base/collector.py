@@ -5,27 +5,30 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-_pauses: list[None] = []
+_PATIENCE = (
+    500_009  # new objects, which bounds the garbage; it is no round number, so no user's setting is taken for it
+)
+_usual = gc.get_threshold()[0]
 
 
 @contextmanager
 def paused() -> Iterator[None]:
-    """Only the block that stopped the collector starts it, so blocks that overlap cannot keep it off for ever."""
-    if not gc.isenabled():
+    """Only the block that began the pause ends it. Whether the collector is enabled stays the user's choice."""
+    global _usual
+    if not 0 < (threshold := gc.get_threshold()[0]) < _PATIENCE:
         yield
         return
+    _usual = threshold
     try:
-        _pauses.append(None)
-        gc.disable()
+        gc.set_threshold(_PATIENCE)
         yield
     finally:
         _resume()
 
 
 def _resume() -> None:
-    if _pauses:
-        _pauses.clear()
-        gc.enable()
+    if gc.get_threshold()[0] == _PATIENCE:
+        gc.set_threshold(_usual)
 
 
 if hasattr(os, "register_at_fork"):

@@ -16,15 +16,17 @@ from plait.base.forking import hold_during_fork
 from plait.compiler.llvm.jit import Job
 
 _LIBRARIES_FOR_A_LINKER = 64
+_MODULES_FOR_A_BUILDER = 256
 _TEXT_FOR_A_THREAD = 20_000  # some 20 ms of work
 
 _lock = threading.RLock()
 _names = itertools.count()
-_idle: dict[tuple[str, str, str, int], list[tuple[Any, Any]]] = defaultdict(list)
-"""Machines and their pass builders. Each serves one thread at a time."""
+_idle: dict[tuple[str, str, str, int], list["_Machine"]] = defaultdict(list)
 
 hold_during_fork(lambda: _lock)
-hold_during_fork(lambda: llvm.ffi.lib._lock._lock)
+with suppress(AttributeError):  # llvmlite's own lock, which is no part of its interface
+    _llvm_lock = llvm.ffi.lib._lock._lock
+    hold_during_fork(lambda: _llvm_lock)
 
 
 def host() -> tuple[str, str, str]:
@@ -64,47 +66,64 @@ def generate(jobs: Sequence[Job], threads: int) -> list[bytes]:
 
 
 def _generate(job: Job) -> bytes:
-    """The IR is already scheduled, so only stack slots need a pass of their own."""
     idle = _idle[job.triple, job.cpu, job.features, job.effort]
     try:
-        machine, builder = idle.pop()
+        machine = idle.pop()
     except IndexError:
-        machine, builder = _new_machine(job)
-    with llvm.create_context() as context, llvm.parse_assembly(job.ir, context) as module:
-        module.triple, module.data_layout = job.triple, str(machine.target_data)
-        module.verify()
-        with llvm.create_new_module_pass_manager() as passes:
-            passes.add_sroa_pass()
-            passes.add_simplify_cfg_pass()
-            passes.run(module, builder)
-        code = _emit(machine, module, job.is_assembly)
-    idle.append((machine, builder))
+        machine = _Machine(job)
+    code = machine.translate(job)
+    idle.append(machine)
     return code
 
 
-def _new_machine(job: Job) -> tuple[Any, Any]:
-    if job.triple == llvm.get_process_triple():
-        llvm.initialize_native_target()
-        llvm.initialize_native_asmprinter()
-    else:
-        llvm.initialize_all_targets()
-        llvm.initialize_all_asmprinters()
-    target, effort = llvm.Target.from_triple(job.triple), int(job.effort)
-    machine = target.create_target_machine(job.cpu, job.features, opt=effort, reloc="pic", codemodel="small", jit=True)
-    return machine, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=1))
+class _Machine:
+    """LLVM's code generator for jobs like this one. It serves one thread at a time."""
+
+    def __init__(self, job: Job) -> None:
+        if job.triple == llvm.get_process_triple():
+            llvm.initialize_native_target()
+            llvm.initialize_native_asmprinter()
+        else:
+            llvm.initialize_all_targets()
+            llvm.initialize_all_asmprinters()
+        self._machine = llvm.Target.from_triple(job.triple).create_target_machine(
+            job.cpu, job.features, opt=int(job.effort), reloc="pic", codemodel="small", jit=True
+        )
+        self._count = itertools.count()
+
+    def translate(self, job: Job) -> bytes:
+        """The IR is already scheduled, so only stack slots need a pass of their own."""
+        if next(self._count) % _MODULES_FOR_A_BUILDER == 0:  # each use slows a builder, and each new one leaks
+            self._builder = llvm.create_pass_builder(self._machine, llvm.create_pipeline_tuning_options(speed_level=1))
+        with llvm.create_context() as context, llvm.parse_assembly(job.ir, context) as module:
+            module.triple, module.data_layout = job.triple, str(self._machine.target_data)
+            module.verify()
+            with llvm.create_new_module_pass_manager() as passes:
+                passes.add_sroa_pass()
+                passes.add_simplify_cfg_pass()
+                passes.run(module, self._builder)
+            return self._machine.emit_assembly(module).encode() if job.is_assembly else self._emit_object(module)
+
+    def _emit_object(self, module: Any) -> bytes:
+        """Without llvmlite's one lock, where it lets us. LLVM needs none for a context and a machine of one's own."""
+        try:
+            emit, start, size, dispose = _emitting_functions()
+        except AttributeError:
+            return self._machine.emit_object(module)
+        with llvm.ffi.OutputString() as error:
+            if not (buffer := emit(self._machine, module, 1, error)):
+                raise RuntimeError(str(error))
+        try:
+            return ctypes.string_at(start(buffer), size(buffer))
+        finally:
+            dispose(buffer)
 
 
-def _emit(machine: Any, module: Any, is_assembly: bool) -> bytes:
-    """`machine.emit_object`, without llvmlite's one lock. LLVM needs none for a context and a machine of one's own."""
+def _emitting_functions() -> tuple[Any, Any, Any, Any]:
+    """They are private to llvmlite, so a later release may lack them."""
     lib = llvm.ffi.lib
-    emit = getattr(locked := lib.LLVMPY_TargetMachineEmitToMemory, "_cfn", locked)
-    with llvm.ffi.OutputString() as error:
-        if not (buffer := emit(machine, module, int(not is_assembly), error)):
-            raise RuntimeError(str(error))
-    try:
-        return ctypes.string_at(lib.LLVMPY_GetBufferStart(buffer), lib.LLVMPY_GetBufferSize(buffer))
-    finally:
-        lib.LLVMPY_DisposeMemoryBuffer(buffer)
+    unlocked = lib.LLVMPY_TargetMachineEmitToMemory._cfn
+    return unlocked, lib.LLVMPY_GetBufferStart, lib.LLVMPY_GetBufferSize, lib.LLVMPY_DisposeMemoryBuffer
 
 
 @lru_cache(maxsize=1)
