@@ -13,8 +13,6 @@ from plait.core.handler import Device
 from plait.core.spec import Spec
 from plait.devices.cpu.native import Native
 
-_MAX_NODES = 64  # for a larger graph, copying an input that has gaps beats compiling again
-
 Run = Callable[..., Any]
 ByteStrides = tuple[tuple[int, ...], ...]
 
@@ -26,16 +24,14 @@ class OnPayloads(Native):
         super().__init__(device, graph, {}, takes_payloads=True)
 
     def code_for(self, specs: Sequence[Spec], strides: ByteStrides) -> Run:
+        """Where strides follow from sizes, it serves other sizes too."""
         gaps = []
-        for n, (spec, steps, value) in enumerate(zip(specs, strides, self.graph.inputs, strict=False)):
-            if not is_contiguous(spec, steps):
-                if len(self.graph.nodes) > _MAX_NODES or any(step % spec.dtype.itemsize for step in steps):
+        for n, (spec, given, value) in enumerate(zip(specs, strides, self.graph.inputs, strict=False)):
+            if not is_contiguous(spec, given):
+                if (steps := self.steps_through(n, given)) is None:
                     return self.run
-                in_elements = [step // spec.dtype.itemsize for step in steps]
-                gaps.append((n, general_strides(in_elements, spec.shape, value.shape)))
-        key: Any = tuple(gaps)
-        with self._compiling():
-            return self.variants.get(key) or self.variants.put(key, self._caller(self.compile(key)))
+                gaps.append((n, general_strides(steps, spec.shape, value.shape)))
+        return self.code_for_layout(tuple(gaps))
 
 
 def is_contiguous(spec: Spec, strides: Sequence[int]) -> bool:

@@ -11,7 +11,7 @@ import numpy as np
 from plait.base import dims
 from plait.base.cache import Cache
 from plait.base.codegen import Source, tuple_of
-from plait.base.dims import Atom
+from plait.base.dims import Atom, Shape
 from plait.base.errors import Error, Internal
 from plait.base.forking import ProcessLock
 from plait.base.ownership import ALONE, references
@@ -28,28 +28,20 @@ from plait.devices.cpu.reference import run_kernel
 
 _MAX_NODES_TO_SPECIALISE = 64  # for a larger graph, copying an input that has gaps beats compiling again
 
-Strides = tuple[tuple[int, tuple[int, ...]], ...]
+Strides = tuple[tuple[int, Shape], ...]
+"""The position of each input that has gaps, and its strides in elements."""
 
 
 class Native(Executable):
     """A graph as machine code, made at the first call for each layout of the inputs."""
 
-    def __init__(
-        self,
-        device: Device,
-        graph: Graph,
-        reusable: Mapping[int, int],
-        takes_payloads: bool = False,
-        for_gaps: Callable[..., Any] | None = None,
-    ) -> None:
+    def __init__(self, device: Device, graph: Graph, reusable: Mapping[int, int], takes_payloads: bool = False) -> None:
         super().__init__(device, graph, reusable)
-        self.for_gaps = for_gaps
-        """If given, it serves inputs that are not contiguous, and no code is made for their layout."""
         self.pool, self.takes_payloads = pool_for(device), takes_payloads
         """If so, `run` has the form that `Device.prepare` promises."""
         given = set(graph.inputs)
         self.computed = list(dict.fromkeys(value for value in graph.outputs if value not in given))
-        self.variants: Cache[Strides, Callable[..., Any]] = Cache(16)
+        self._variants: Cache[Strides, Callable[..., Any]] = Cache(16)
         self._compiling = ProcessLock()
 
     def compile(self, strides: Strides = ()) -> Build:
@@ -61,6 +53,19 @@ class Native(Executable):
         }
         return Build(graph.replace(outputs=self.computed), self.pool, reusable, dict(strides))
 
+    def code_for_layout(self, strides: Strides) -> Callable[..., Any]:
+        if (code := self._variants.get(strides)) is None:
+            with self._compiling():
+                code = self._variants.get(strides) or self._variants.put(strides, self._caller(self.compile(strides)))
+        return code
+
+    def steps_through(self, position: int, strides: Sequence[int]) -> tuple[int, ...] | None:
+        """The strides of an input with gaps, from bytes to elements. None if it is to be copied instead."""
+        itemsize = self.graph.inputs[position].dtype.itemsize
+        if len(self.graph.nodes) > _MAX_NODES_TO_SPECIALISE or any(step % itemsize for step in strides):
+            return None
+        return tuple(step // itemsize for step in strides)
+
     def run(self, *arguments: Any) -> Any:
         """The general path. Once there is code for contiguous inputs, that takes this method's place."""
         count = len(self.graph.inputs)
@@ -69,21 +74,14 @@ class Native(Executable):
         for n, array in enumerate(arrays):
             if array.flags.c_contiguous:
                 continue
-            if self.for_gaps:
-                return self.for_gaps(*arguments)
-            if len(self.graph.nodes) <= _MAX_NODES_TO_SPECIALISE and all(
-                s % array.itemsize == 0 for s in array.strides
-            ):
-                strides.append((n, tuple(step // array.itemsize for step in array.strides)))
+            if (steps := self.steps_through(n, array.strides)) is not None:
+                strides.append((n, steps))
             else:
                 copy = array.copy()
                 inputs[n] = copy if self.takes_payloads else self.device.from_numpy(copy)
         array, arrays = None, []  # a reference from here would keep every input from being overwritten
-        key = tuple(strides)
-        if (variant := self.variants.get(key)) is None:
-            with self._compiling():
-                variant = self.variants.get(key) or self.variants.put(key, self._caller(self.compile(key)))
-        if not key:
+        variant = self.code_for_layout(tuple(strides))
+        if not strides:
             self.run = variant  # type: ignore[method-assign]
         [results] = starmap(variant, [inputs])  # unlike a call, this gives an interrupt no chance to lose them
         return results
