@@ -5,6 +5,7 @@ import platform
 import shutil
 import sys
 import threading
+import time
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +20,7 @@ from plait.compiler.cpu.binary import Size, label
 from plait.compiler.cpu.build import Build
 from plait.compiler.llvm import backend, elf
 from plait.compiler.llvm.builder import Module
+from plait.compiler.llvm.jit import Job
 from plait.compiler.llvm.pieces import Effort
 from plait.core.value import PRIMITIVES
 
@@ -165,6 +167,19 @@ def test_a_long_program_is_translated_in_pieces_that_either_linker_can_join(monk
         and sum("define hidden void @stage" in job.ir for job in jobs) > 1
     )
     assert "plait-compiler" not in [thread.name for thread in threading.enumerate()]
+
+
+def test_an_interrupt_while_a_thread_starts_ends_the_translation(monkeypatch):
+    def interrupted(thread, start=threading.Thread.start):
+        start(thread)
+        raise KeyboardInterrupt
+
+    done = []
+    monkeypatch.setattr(threading.Thread, "start", interrupted)
+    monkeypatch.setattr(backend, "_generate", lambda job: time.sleep(0.05) or done.append(job))
+    with pytest.raises(KeyboardInterrupt):
+        backend.generate([Job("", "", "", str(n) * 50_000) for n in range(100)], 2)
+    assert len(done) < 100 and "plait-compiler" not in [thread.name for thread in threading.enumerate()]
 
 
 def test_code_is_made_without_llvmlites_private_functions(monkeypatch):

@@ -6,7 +6,7 @@ import threading
 import weakref
 from collections import defaultdict, deque
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any, cast
 
@@ -52,13 +52,18 @@ def generate(jobs: Sequence[Job], threads: int) -> list[bytes]:
                     results[job] = error
 
     count = min(threads, len(jobs), sum(job.cost for job in jobs) // _TEXT_FOR_A_THREAD)
-    with _lock, ExitStack() as helpers:
-        for _ in range(count - 1):
+    helpers = [threading.Thread(target=work, name="plait-compiler") for _ in range(count - 1)]
+    with _lock:
+        try:
             with suppress(RuntimeError):  # no more threads can be started
-                (thread := threading.Thread(target=work, name="plait-compiler")).start()
-                helpers.callback(thread.join)
-        helpers.callback(waiting.clear)  # so that Ctrl-C need not wait for the rest
-        work()
+                for thread in helpers:
+                    thread.start()
+            work()
+        finally:
+            waiting.clear()  # so that Ctrl-C need not wait for the rest
+            for thread in helpers:
+                if thread.is_alive():
+                    thread.join()
     for result in results.values():
         if isinstance(result, Exception):
             raise result
