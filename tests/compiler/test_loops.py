@@ -87,6 +87,15 @@ def test_borders_of_named_sizes():
         agree(program, draw(shape, "float32"), signature=[pt.Spec(("m", "n"), pt.float32)])
 
 
+@pytest.mark.parametrize("rows", [8, 33])
+def test_a_border_that_only_a_later_lane_meets(rows):
+    def program(xp, x):
+        pairs = xp.reshape(xp.stack([x, -x], axis=-1), (rows, 32))  # so the vectors run along an outer axis
+        return [xp.roll(pairs, -2, axis=1) + 1, xp.roll(pairs, -1) * 2, xp.pad(pairs, ((0, 0), (0, 2)))[:, 2:] - 1]
+
+    agree(program, draw((rows, 16), "float32"))
+
+
 def test_padding_that_is_only_sliced_is_never_made():
     lowered = pt.function(lambda x: (p := pt.pad(x, 1))[2:, 2:] + p[:-2, :-2]).lower(pt.zeros((50, 60)))
     assert [len(kernel.nests) for kernel in lowered.kernels] == [1]
@@ -147,6 +156,13 @@ def test_a_transposed_operand_is_copied_in_blocks(dtype):
     x = draw((130, 130), dtype)
     assert "transpose" in str(pt.function(lambda x: x + x.T).lower(pt.asarray(x)).kernels[0])
     agree(lambda xp, x: [x + x.T], x)
+
+
+@pytest.mark.parametrize("length", [4, 1024])
+def test_products_overflow_before_they_are_summed(length):
+    x = np.full((20, length, 2), 2e19, np.float32)
+    x[:, length // 2 :, 1] *= -1
+    agree(lambda xp, x: [xp.sum(x[..., 0] * x[..., 1], axis=1), xp.sum(xp.prod(x, axis=2), axis=1)], x)
 
 
 def test_a_row_has_the_same_sum_wherever_it_lies():

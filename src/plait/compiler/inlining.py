@@ -11,6 +11,8 @@ from plait.base.expr import Expr
 from plait.base.loops import Loops, Write, loop_over
 from plait.compiler.program import cost_of, extent
 from plait.compiler.sharing import is_cheap
+from plait.primitives.arithmetic import multiply
+from plait.primitives.families import Formula
 
 Element: TypeAlias = Callable[[Shape], Expr]
 
@@ -20,9 +22,10 @@ _FEW_RESULTS = 16  # too few to fill vectors, which then do better along the ter
 _FEW_BLOCKS = 5
 _TINY_MATRIX = 16
 
+_MULTIPLY = Formula(multiply.name, 1, Expr.__mul__)  # a bare product would be taken for the term of a `dot`
 _COMBINE: dict[str, Callable[[Expr, Expr], Expr]] = {
     "add": Expr.__add__,
-    "mul": Expr.__mul__,
+    "mul": lambda a, b: _MULTIPLY.on((a, b), a.dtype),
     "max": lambda a, b: expr.select(a < b, b, a),
     "min": lambda a, b: expr.select(b < a, b, a),
 }

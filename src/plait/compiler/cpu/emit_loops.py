@@ -34,6 +34,11 @@ def emit_loops(e: VectorEmitter, nest: Loops, ranges: Ranges) -> None:
     _LoopWriter(e, nest).write(ranges)
 
 
+def _may_fuse(term: Expr) -> bool:
+    """Whether it is the term of a `dot`, or a square. A multiply-add could hide that any other product overflows."""
+    return term.op == "mul" or (is_product(term) and term.args[0] is term.args[1])
+
+
 class _LoopWriter:
     def __init__(self, e: VectorEmitter, nest: Loops) -> None:
         self.e, self.f, self.nest, self.stage, self.dtype = e, e.f, nest, nest.stage, nest.stage.value.dtype
@@ -76,7 +81,8 @@ class _LoopWriter:
         e, f, var, rows = self.e, self.f, axes[0], self.rows
         (start, stop), (long, short) = ranges[var], self._strides(var)
         position = f.variable("i64", start)
-        side_by_side = {self.nest.blocked: len(rows)} if self.nest.blocked else {}
+        outer_steps = ((self.nest.blocked, len(rows)), (e.lanes.var, e.lanes.count))
+        side_by_side = {each: steps for each, steps in outer_steps if each}
         with f.repeat() as go_on_if:
             with f.repeat() as stay_inside_if, e.scope({var: (here := position.get())}):
                 margins = f.sub(f.sub(stop, here), long)
@@ -227,7 +233,7 @@ class _LoopWriter:
             self._fetch()
             for row, total in zip(self.rows, totals[width], strict=True):
                 old = total.get()
-                if self.is_float_sum and is_product(self.stage.value):
+                if self.is_float_sum and _may_fuse(self.stage.value):
                     new = f.intrinsic("fmuladd", total.kind, *[e.value(arg, width) for arg in row.value.args], old)
                 else:
                     new = self._combine(old, e.value(row.value, width), width)
