@@ -280,3 +280,23 @@ def test_every_dtype_copies_to_each_device_and_back(ctx, both):
             for copy in [*copies, *both.unpack(x.to_device(both))]:
                 back = copy.to_device("CPU:0")
                 assert (back.dtype, back.shape, back.numpy().tobytes()) == (dtype, shape, x.numpy().tobytes())
+
+
+def test_a_closed_context_is_freed_once_the_bounded_caches_drop_it():
+    source = """
+        import gc, weakref, plait as pt
+        from plait.array import composite, convert
+
+        def used():
+            with pt.Context(cpus=2) as context:
+                pt.sum(pt.ones(3) + 1)
+            return weakref.ref(context)
+
+        first = used()
+        for _ in range(max(convert._constants.limit, composite._PLANS)):
+            used()
+        while gc.collect():
+            pass
+        print(first())
+    """
+    assert python(source) == "None\n"

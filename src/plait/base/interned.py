@@ -17,7 +17,12 @@ class Interned:
     __slots__ = ("__weakref__",)
 
     def __new__(cls, *fields: Any) -> Self:
-        key = (cls, *fields)
+        found = _instances.get(key := (cls, *fields))
+        return cls._by_key(key, fields) if found is None else found
+
+    @classmethod
+    def _by_key(cls, key: tuple[Any, ...], fields: tuple[Any, ...]) -> Self:
+        """The key lives as long as the object does, so it must hold nothing that holds the object."""
         found = _instances.get(key)
         if found is None:
             made = object.__new__(cls)

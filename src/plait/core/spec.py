@@ -23,7 +23,7 @@ class Spec(Interned):
     __slots__ = ("device", "dtype", "is_static", "shape", "size")
 
     def __new__(cls, shape: Iterable[Dim | str], dtype: Any, device: "Device | None" = None) -> "Spec":
-        return super().__new__(cls, tuple(map(_as_dim, shape)), as_dtype(dtype), device)
+        return _find(tuple(map(_as_dim, shape)), as_dtype(dtype), device)
 
     def _build(self, shape: Shape, dtype: DType, device: "Device | None") -> None:
         if len(shape) > MAX_RANK:
@@ -41,7 +41,7 @@ class Spec(Interned):
         return len(self.shape)
 
     def on(self, device: "Device | None") -> "Spec":
-        return self if device is self.device else Interned.__new__(Spec, self.shape, self.dtype, device)
+        return self if device is self.device else _find(self.shape, self.dtype, device)
 
     def with_shape(self, shape: Iterable[Dim]) -> "Spec":
         return Spec(shape, self.dtype, self.device)
@@ -55,6 +55,10 @@ class Spec(Interned):
 
     def __repr__(self) -> str:
         return f"{self.dtype}[{', '.join(map(str, self.shape))}]"
+
+
+def _find(shape: Shape, dtype: DType, device: "Device | None") -> Spec:
+    return Spec._by_key((Spec, shape, dtype, id(device)), (shape, dtype, device))  # a device keeps specs of its own
 
 
 def _as_dim(size: Any) -> Dim:
