@@ -18,6 +18,7 @@ import traceback
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
+from functools import partial
 
 import ml_dtypes
 import numpy as np
@@ -275,23 +276,51 @@ def where(p, x):
     p.apply("where", lambda xp, c, a, b: xp.where(c, a, b), flags, x, p.partner(x))
 
 
-@op(3)
-def triangle(p, x):
-    """A mask made of indices, often between two products as in attention."""
-    if is_between := p.chance(0.6):
-        matmul(p, x)
-        x = p.items[-1]
+def _masked(p, x, follows=""):
+    """`x` under a mask made of indices, whose diagonal may follow a size of its own or of another value."""
     require(x.ndim >= 2 and x.dtype != BOOL)
     diagonal, fill = p.pick([0, 0, 1, -1, 20, -70]), p.pick([0, 0, 0, 1])
     compare = p.pick([operator.le, operator.le, operator.lt, operator.ge])
 
-    def run(xp, a):
-        seen = compare(xp.arange(a.shape[-1]), xp.arange(a.shape[-2])[:, None] + diagonal)
+    def run(xp, a, b):
+        rows, columns = a.shape[-2:]
+        shift = diagonal + {"": 0, "own": columns - rows, "other": sum(b.shape[:1])}[follows]
+        seen = compare(xp.arange(columns), xp.arange(rows)[:, None] + shift)
         return xp.where(seen, a, xp.full((), fill, dtype=a.dtype))
 
-    y = p.apply(f"triangle {compare.__name__} {diagonal} {fill}", run, p.whole(x))
+    text = f"triangle {compare.__name__} {diagonal} {follows} {fill}"
+    return p.apply(text, run, x := p.whole(x), p.pick(p.items) if follows == "other" else x)
+
+
+@op(3)
+def triangle(p, x):
+    """A mask, often between two products."""
+    if is_between := p.chance(0.6):
+        matmul(p, x)
+    y = _masked(p, p.items[-1] if is_between else x)
     if is_between:
         p.pick([matmul, matmul, total, extreme])(p, y)
+
+
+@op(0)
+def attend(p, x):
+    """Wide scores with a mask and several readers, among them the products that a gradient would make."""
+    require(x.ndim >= 2 and x.dtype != BOOL)
+    *batch, rows, width = x.shape
+    keys = p.partner(x, (*batch, p.pick([rows, rows, *p.sizes]), width))
+    found = [_multiplied(p, x, _transposed(p, keys))]
+    masks = [partial(_masked, follows=follows) for follows in ("", "", "own", "other")]
+    for step in p.random.choices([*masks, centre, with_scalar, binary, unary], k=p.pick([1, 2, 3])):
+        step(p, found[-1])
+        found += [p.items[-1]] * (p.items[-1].shape == found[0].shape and p.items[-1].dtype == x.dtype)
+    for _ in range(p.pick([1, 2, 3])):
+        weights = p.pick([*found, *found[-1:] * 4])
+        if p.chance(0.3):
+            p.pick([total, extreme, read])(p, weights)
+        elif p.chance(0.5):
+            _multiplied(p, weights, p.partner(keys, keys.shape))
+        else:
+            _multiplied(p, _transposed(p, weights), p.partner(x, x.shape))
 
 
 @op(3, is_smooth=False)
@@ -487,15 +516,31 @@ def matmul(p, x):
     require(math.prod(int(np.max(size)) for size in (*x.shape, free)) <= MAX_ELEMENTS * max(1, np.max(inner)))
     matrix = (inner, free) if is_first != is_transposed else (free, inner)
     y = p.whole(p.partner(x, (*x.shape[:-2] * p.chance(0.5), *matrix)))
-    if is_transposed:
-        y = p.apply("transpose", lambda xp, a: a.mT, y)
+    _multiplied(p, *(x, _transposed(p, y) if is_transposed else y)[:: 1 if is_first else -1])
 
+
+def _transposed(p, x):
+    return p.apply("transpose", lambda xp, a: a.mT, x)
+
+
+def _multiplied(p, x, y):
     def reference(a, b):
+        if a.ndim > 1 and b.ndim > 1:
+            require(a.shape[-2] * b.size <= 3e7 and a.shape[-2] * b.shape[-1] <= MAX_ELEMENTS)
         if not p.is_smooth:
             _require_exact(a, b, total=np.matmul)
         return a @ b + a.dtype.type(0)
 
-    p.apply("matmul", _either(pt.matmul, reference), *(p.whole(x), y)[:: 1 if is_first else -1])
+    return p.apply("matmul", _either(pt.matmul, reference), p.whole(x), p.whole(y))
+
+
+@op(0)
+def widen(p, x):
+    """A value far larger than what it is made from, and needed again after a reduction: it may be made twice."""
+    require(x.dtype not in (BOOL, *FLOATS[2:]))
+    size = p.pick(p.sizes)
+    require(max(array.size for array in x.arrays) * np.max(size) <= MAX_ELEMENTS)
+    centre(p, p.apply("outer", lambda xp, a, b: abs(a[..., None] * b - b) * b, x, p.input([size], x.dtype)))
 
 
 @op(2)
@@ -746,6 +791,12 @@ def check(seed, device=None, modes=("eager", "compiled"), wrappers=WRAPPERS):
     return digest.hexdigest()[:16]
 
 
+def favour(*names):
+    """Make these ops half of all, for the rest of this process. One of weight 0 comes up in no other way."""
+    share = sum(weight for _, weight, _ in OPS) // len(names)
+    OPS[:] = [(fn, share if fn.__name__ in names else weight, is_smooth) for fn, weight, is_smooth in OPS]
+
+
 def shrink_caches():
     """For the rest of this process, which must have compiled nothing yet."""
     target._cache_bytes = lambda index, usual_kib: {0: 1024, 2: 8192, 3: 16384}[index]
@@ -758,7 +809,10 @@ def main():
     parser.add_argument("--modes", nargs="+", choices=["eager", "compiled"], default=["eager", "compiled"])
     parser.add_argument("--wrappers", nargs="+", choices=sorted(set(WRAPPERS)), default=WRAPPERS)
     parser.add_argument("--tiny-caches", action="store_true", help="so that small programs are scheduled as huge ones")
+    parser.add_argument("--favour", nargs="+", choices=[fn.__name__ for fn, *_ in OPS], metavar="OP")
     options, failures = parser.parse_args(), 0
+    if options.favour:
+        favour(*options.favour)
     if options.tiny_caches:
         shrink_caches()
     for seed in range(*options.range):

@@ -217,6 +217,16 @@ def test_a_known_constant_is_still_written_for_the_reader_that_loads_it():
     np.testing.assert_array_equal(seen(x, v).numpy(), np.where(np.tri(150, 200, dtype=bool), x @ x.T @ x, 1) @ v.T)
 
 
+def test_random_programs_like_attention_that_overflow_every_cache():
+    python("""
+        import random_programs
+        random_programs.shrink_caches()
+        random_programs.favour("attend", "widen")
+        for seed in range(11, 24, 2):
+            random_programs.check(seed, modes=["compiled"])
+    """)
+
+
 def test_long_sums_in_order_have_the_same_bits_on_any_number_of_threads():
     source = """
         import hashlib, numpy as np, plait as pt
