@@ -214,7 +214,7 @@ def test_extremes_of_every_pair_of_odd_floats(dtype):
             )
 
 
-@pytest.mark.parametrize(("width", "shape"), [(19, (300, 70)), (300, (1500,))])
+@pytest.mark.parametrize(("width", "shape"), [(19, (300, 70)), (67, (300, 70)), (300, (1500,))])
 def test_rows_added_at_indices_keep_their_order(width, shape):
     rng = np.random.default_rng(0)
     ids, updates = rng.zipf(1.3, shape) % 400 - 200, rng.standard_normal((*shape, width))
@@ -227,6 +227,20 @@ def test_rows_added_at_indices_keep_their_order(width, shape):
         return [total]
 
     agree(program, table, updates, ids)
+
+
+def test_updates_are_listed_only_where_that_is_quicker():
+    def is_listed(rows, count, width):
+        def trip(table, step):
+            updates, ids = pt.broadcast_to(step, (count, width)), pt.arange(count) % 100
+            return pt.execute("scatter", [table, updates, ids], {"axis": 0, "mode": "add"})[0], None
+
+        signature = [pt.Spec((rows, width), pt.int32)]
+        repeated = pt.function(lambda x: pt.scan(trip, x, x[:, 0])[0], signature=signature)
+        return "buckets" in "".join(map(str, repeated.lower(pt.zeros((100, width), dtype=pt.int32)).kernels))
+
+    assert is_listed(100, 10_000, 256)
+    assert not any(is_listed(*case) for case in [(100, 10_000, 16), (100, 10**8, 256), ("rows", 10_000, 256)])
 
 
 def test_results_larger_than_the_cache(monkeypatch):

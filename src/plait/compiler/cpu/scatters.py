@@ -19,6 +19,7 @@ from plait.compiler.llvm.expressions import Lanes, register_type
 from plait.compiler.program import Buffer, Stage, extent
 
 _END = -1
+_LEAST_WIDTH = 64  # a narrower row is added in less time than it takes to find the next
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,11 +50,15 @@ def add_buckets(plan: Plan, stage: Stage) -> bool:
         return False
     *outer, column = stage.axes
     width, lanes, count = column.extent, plan.target.lanes(stage.out.dtype), extent(outer)
-    if not isinstance(width, int) or width < lanes or dims.stride(stage.offset, column) != 1:
+    if not isinstance(width, int) or width < _LEAST_WIDTH or dims.stride(stage.offset, column) != 1:
         return False
     place, rows = (dims.exact_quotient(size, width) for size in (stage.offset - column.dim, stage.out.size))
     cycles = 3 * estimate(stage.points) // lanes
     if place is None or rows is None or cycles < max(4 * PARALLEL_CYCLES, 4 * estimate(rows)):
+        return False
+    if 4 * estimate(count) > plan.target.l3_bytes // 8:  # each step along a list would wait for memory
+        return False
+    if stage.out.overwrites and not isinstance(rows, int):  # in place, the time must not follow the rows left alone
         return False
     row, update = Var("i0", rows), Var("update", count)
     dtype = dtypes.int32 if dims.surely_at_most(count, dtypes.int32.limits[1]) else dtypes.int64
