@@ -15,7 +15,7 @@ from processes import python
 import plait as pt
 from plait.base import collector, dims
 from plait.compiler import fingerprint
-from plait.compiler.cpu import target
+from plait.compiler.cpu import emit_nest, target
 from plait.compiler.cpu.binary import Size, label
 from plait.compiler.cpu.build import Build
 from plait.compiler.llvm import backend, elf
@@ -167,6 +167,19 @@ def test_a_long_program_is_translated_in_pieces_that_either_linker_can_join(monk
         and sum("define hidden void @stage" in job.ir for job in jobs) > 1
     )
     assert "plait-compiler" not in [thread.name for thread in threading.enumerate()]
+
+
+def test_layers_that_skip_the_same_triangle_are_written_once(monkeypatch):
+    def written(layers):
+        nests.clear()
+        pt.function(lambda xs: [pt.nn.attention(*qkv, causal=True) for qkv in xs])(
+            [[x + 0 for _ in "qkv"] for _ in layers]
+        )
+        return sum(nest.band is not None for nest in nests)
+
+    nests, emit, x = [], emit_nest.emit, pt.ones((2, 256, 16))
+    monkeypatch.setattr(emit_nest, "emit", lambda *args: nests.append(args[2]) or emit(*args))
+    assert written(range(3)) == written(range(1)) > 0
 
 
 def test_an_interrupt_while_a_thread_starts_ends_the_translation(monkeypatch):

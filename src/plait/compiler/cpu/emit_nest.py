@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import fields, replace
 from typing import Any
 
-from plait.base import dims
+from plait.base import dims, expr
 from plait.base.dims import Var
 from plait.compiler.cpu import transposer
 from plait.compiler.cpu.emit_loops import emit_loops
@@ -28,13 +28,15 @@ def buffers_of(nest: Nest) -> list[Any]:
 def code_key(nest: Nest) -> Hashable:
     """Equal for nests that differ only in their buffers, and so can share one function."""
     stage, slots = nest.stage, {buffer: n for n, buffer in enumerate(buffers_of(nest))}
-    numbers = {each: n for n, each in enumerate(stage.exprs)}
+    outside = [nest.band.outside] if nest.band and nest.band.outside is not None else []
+    numbers = {each: n for n, each in enumerate(dict.fromkeys([*stage.exprs, *expr.walk(outside)]))}
     parts = tuple(
         (e.op, e.dtype, *[numbers[arg] for arg in e.args], (slots[e.attr[0]], e.position) if e.op == "load" else e.attr)
-        for e in stage.exprs
+        for e in numbers
     )
     choices = {each.name: getattr(nest, each.name) for each in fields(nest) if each.name not in ("stage", "cycles")}
     choices["fetched"] = tuple(slots[buffer] for buffer in choices.get("fetched", ()))
+    choices["band"] = nest.band and (nest.band.slack, *[numbers[each] for each in (stage.value, *outside)])
     shape = stage.offset, stage.axes, stage.over, stage.combine, stage.update, stage.out.dtype
     return type(nest).__name__, tuple(choices.values()), shape, parts
 
