@@ -187,6 +187,11 @@ def test_a_product_looks_whether_what_is_made_from_a_triangle_is_zero(size):
     assert [nest.doubts_band for nest in products(compiled, *calls[0])] == [True, True]
 
 
+def test_the_sign_of_a_sum_that_underflows_does_not_follow_the_skipped_zeros():
+    w, v = (rng.standard_normal(shape, np.float32) * 1e-30 for shape in ((500, 500), (500, 64)))
+    assert pt.function(lambda w, v: pt.tril(w) @ v)(w, v).numpy().tobytes() == bytes(v.nbytes)
+
+
 def test_a_diagonal_may_follow_the_size_of_another_tensor():
     def program(xp, q, earlier):
         return [xp.where(xp.arange(200) <= xp.arange(200)[:, None] + earlier.shape[0], q @ q.T, 0)]

@@ -121,6 +121,10 @@ class Tiles:
             with f.when(given.adds):
                 for total, pointer, mask in places:
                     total.set(f.op(f"{add} {total.kind} {f.load(total.kind, pointer, mask)}, {total.get()}"))
+        if self.queues and self.form.dtype.kind == "float":
+            # A sum that underflows to -0.0 may lose its sign to a zero term, and which are skipped follows the tiles.
+            for total, _, _ in places:
+                total.set(f.op(f"fadd {total.kind} {total.get()}, zeroinitializer"))
         for total, pointer, mask in places:
             f.store(total.kind, total.get(), pointer, mask)
 
