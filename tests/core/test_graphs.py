@@ -98,5 +98,6 @@ def test_a_broken_graph_is_refused(damage, reason):
 
 def test_keys_tell_apart_what_python_takes_for_equal():
     assert len({attr_key(x) for x in (0.0, -0.0, 0, False, 1, 1.0, True, float("nan"), float("nan"))}) == 8
+    assert len({attr_key(x) for x in (np.float32(0.0), np.float32(-0.0), np.int32(0), np.False_)}) == 4
     results = pt.function(lambda x: (x * 0.0, x * -0.0))(X)
     assert [np.signbit(x.numpy()[0]) for x in results] == [False, True]

@@ -7,6 +7,8 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from plait.base import dims
 from plait.base.cache import cached_property
 from plait.base.dims import Bindings, Dim, Poly, Symbol
@@ -252,6 +254,8 @@ def attr_key(attr: Any) -> Hashable:
         return attr
     if isinstance(attr, (float, complex)):
         return isinstance(attr, complex), struct.pack("dd", attr.real, attr.imag)
+    if isinstance(attr, np.generic):
+        return attr.dtype, attr.tobytes()
     if isinstance(attr, (tuple, list)):
         return tuple(map(attr_key, attr))
     return (bool, attr) if isinstance(attr, bool) else attr
