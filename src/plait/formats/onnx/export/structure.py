@@ -120,6 +120,8 @@ def _argsort(b: Builder, node: Node, x: Wire, count: Dim, descending: bool) -> W
     def order_of(keys: Wire, wanted: Dim) -> Wire:
         return b.several("TopK", [keys, [wanted]], [keys.dtype, dtypes.int64], largest=int(descending))[1]
 
+    if count == 0:  # which TopK refuses
+        return b.expand(b.number(0, dtypes.int64), node.outputs[0].shape)
     if x.dtype.kind != "float":
         return order_of(b.cast(x, dtypes.int64), count)
     # NaN is above infinity, so a second stable pass tells the two apart.
