@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from plait.compiler.cpu import emit_program
+from plait.compiler.cpu.kernels.tiling import Kernel
 from plait.compiler.cpu.pipeline import Compiled
 from plait.compiler.cpu.target import host
-from plait.compiler.cpu.tiling import Kernel
 from plait.compiler.llvm.expressions import Emitter
 from plait.core.graph import Graph
 from plait.core.handler import Device, Values

@@ -8,14 +8,14 @@ from typing import Any
 from plait.base import dims, expr
 from plait.base.dims import Var
 from plait.compiler.cpu import transposer
-from plait.compiler.cpu.emit_loops import emit_loops
-from plait.compiler.cpu.emit_products import emit_pack, emit_product
+from plait.compiler.cpu.loops.emit import emit_loops
+from plait.compiler.cpu.loops.scatters import Buckets, Link, emit_buckets, emit_link
+from plait.compiler.cpu.loops.streams import emit_stream
+from plait.compiler.cpu.loops.vectors import VectorEmitter
 from plait.compiler.cpu.nests import Loops, Nest, Pack, Product, Stream, Transpose
+from plait.compiler.cpu.products.emit import emit_pack, emit_product
 from plait.compiler.cpu.ranges import Ranges, around, maybe_empty, stride
-from plait.compiler.cpu.scatters import Buckets, Link, emit_buckets, emit_link
-from plait.compiler.cpu.streams import emit_stream
 from plait.compiler.cpu.target import Target
-from plait.compiler.cpu.vectors import VectorEmitter
 from plait.compiler.llvm.builder import Int, Module
 from plait.compiler.llvm.expressions import Emitter
 from plait.compiler.program import extent

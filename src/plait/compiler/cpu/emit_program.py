@@ -15,11 +15,13 @@ from functools import cache
 from plait.base import dims, dtypes
 from plait.base.dims import Dim, Symbol
 from plait.compiler import memory
-from plait.compiler.cpu import emit_nest, emit_products, fetch_queue, gemm, prefetch, transposer
+from plait.compiler.cpu import emit_nest, transposer
 from plait.compiler.cpu.binary import POLL
+from plait.compiler.cpu.kernels.tiling import Kernel
 from plait.compiler.cpu.nests import Nest, Pack, Product, Transpose
+from plait.compiler.cpu.products import fetch_queue, gemm, prefetch
+from plait.compiler.cpu.products.emit import shared_routines
 from plait.compiler.cpu.target import Target
-from plait.compiler.cpu.tiling import Kernel
 from plait.compiler.llvm.builder import Function, Int, Module
 from plait.compiler.llvm.expressions import Emitter, memory_type
 from plait.compiler.llvm.jit import Unit
@@ -259,7 +261,7 @@ class _Writer:
             if self.functions[key] != name:  # different nests can come to the same code
                 self.module.functions.pop()
             if isinstance(nest, Product | Pack):
-                self.imports |= emit_products.imports(self.module, nest, self.target)
+                self.imports |= shared_routines(self.module, nest, self.target)
             elif isinstance(nest, Transpose):
                 self.imports |= transposer.routines(self.target, nest.stage.out.dtype.itemsize)
         return self.functions[key]

@@ -9,9 +9,9 @@ from plait.base.cache import cached_property
 from plait.base.dims import Dim, Var
 from plait.base.expr import Expr
 from plait.compiler.axes import split_divisions
-from plait.compiler.cpu.gemm import Panels
-from plait.compiler.cpu.operands import Form
-from plait.compiler.cpu.register_tiles import HEIGHT
+from plait.compiler.cpu.products.gemm import Panels
+from plait.compiler.cpu.products.operands import Form
+from plait.compiler.cpu.products.register_tiles import HEIGHT
 from plait.compiler.program import Buffer, Stage, Step, extent
 
 PARALLEL_CYCLES = 10_000

@@ -7,14 +7,14 @@ from plait.base.cache import cached_property
 from plait.base.dims import Shape
 from plait.compiler.complex import packed_strides, split_complex
 from plait.compiler.cpu import emit_program, launcher, pool
-from plait.compiler.cpu.bands import find_bands
 from plait.compiler.cpu.binary import Binary, Size, label
-from plait.compiler.cpu.fuse import fuse
+from plait.compiler.cpu.kernels.bands import find_bands
+from plait.compiler.cpu.kernels.fuse import fuse
+from plait.compiler.cpu.kernels.slices import slice_batches
+from plait.compiler.cpu.kernels.tiling import Kernel
 from plait.compiler.cpu.nests import PARALLEL_CYCLES
 from plait.compiler.cpu.schedule import schedule
-from plait.compiler.cpu.slices import slice_batches
 from plait.compiler.cpu.target import host
-from plait.compiler.cpu.tiling import Kernel
 from plait.compiler.lower import lower
 from plait.compiler.program import Loop, Program, all_steps
 from plait.compiler.simplify import simplify

@@ -6,9 +6,9 @@ from functools import partial
 
 from plait.compiler import contraction
 from plait.compiler.axes import normalize
-from plait.compiler.cpu.loops import add_loops
+from plait.compiler.cpu.loops.schedule import add_loops
 from plait.compiler.cpu.plan import Plan
-from plait.compiler.cpu.products import Sizes, add_product
+from plait.compiler.cpu.products.schedule import Sizes, add_product
 from plait.compiler.cpu.target import Target
 from plait.compiler.order import hoist_invariants
 from plait.compiler.program import Loop, Stage, Step

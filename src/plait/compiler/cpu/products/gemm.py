@@ -4,9 +4,10 @@ from collections.abc import Callable
 from enum import IntEnum
 from functools import cache, partial
 
-from plait.compiler.cpu import fetch_queue, pairs, transposer
-from plait.compiler.cpu.operands import PARAMETERS, UNBOUNDED, Form, Operands
-from plait.compiler.cpu.register_tiles import HEIGHT, Tiles, column_step, panel_width
+from plait.compiler.cpu import transposer
+from plait.compiler.cpu.products import fetch_queue, pairs
+from plait.compiler.cpu.products.operands import PARAMETERS, UNBOUNDED, Form, Operands
+from plait.compiler.cpu.products.register_tiles import HEIGHT, Tiles, column_step, panel_width
 from plait.compiler.cpu.target import Target
 from plait.compiler.llvm.builder import Function, Int, Module, Variable, vector
 from plait.compiler.llvm.expressions import register_type

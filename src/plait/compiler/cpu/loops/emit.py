@@ -11,11 +11,11 @@ from plait.base.dims import Dim, Var
 from plait.base.dtypes import DType
 from plait.base.expr import Expr
 from plait.compiler.contraction import is_product
-from plait.compiler.cpu import borders, instructions
+from plait.compiler.cpu.loops import borders, instructions
+from plait.compiler.cpu.loops.vectors import VectorEmitter, power_of_two
 from plait.compiler.cpu.nests import Loops
 from plait.compiler.cpu.ranges import Ranges, maybe_empty
 from plait.compiler.cpu.target import LINE_BYTES
-from plait.compiler.cpu.vectors import VectorEmitter, power_of_two
 from plait.compiler.llvm.builder import Int, Variable, vector
 from plait.compiler.llvm.expressions import Lanes, identity, register_type
 from plait.compiler.program import extent

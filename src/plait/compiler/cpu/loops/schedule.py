@@ -8,11 +8,11 @@ from plait.base import dims, dtypes, expr
 from plait.base.dims import Var, estimate
 from plait.base.expr import Expr
 from plait.compiler.axes import normalize
-from plait.compiler.cpu.blocking import blocked
+from plait.compiler.cpu.loops.blocking import blocked
+from plait.compiler.cpu.loops.scatters import add_buckets
+from plait.compiler.cpu.loops.vectors import LONGEST_READ_STEP, LONGEST_WRITE_STEP
 from plait.compiler.cpu.nests import PARALLEL_CYCLES, Loops, Transpose
 from plait.compiler.cpu.plan import Plan, is_outer, leading
-from plait.compiler.cpu.scatters import add_buckets
-from plait.compiler.cpu.vectors import LONGEST_READ_STEP, LONGEST_WRITE_STEP
 from plait.compiler.program import Stage, cost_of, extent, span
 
 REPACK_CYCLES = 4  # for each vector that a transposition moves

@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 
 from plait.base import dims
 from plait.base.dims import Dim, Var, estimate
+from plait.compiler.cpu.kernels.recompute import recompute
+from plait.compiler.cpu.kernels.tiling import tile
+from plait.compiler.cpu.loops.streams import fetching_ahead, streaming_out
 from plait.compiler.cpu.nests import PARALLEL_CYCLES, Loops, Nest
 from plait.compiler.cpu.plan import chunks_symbol
-from plait.compiler.cpu.recompute import recompute
-from plait.compiler.cpu.streams import fetching_ahead, streaming_out
 from plait.compiler.cpu.target import Target
-from plait.compiler.cpu.tiling import tile
 from plait.compiler.order import dependencies, in_order
 from plait.compiler.program import Buffer, Step
 

@@ -9,11 +9,11 @@ from typing import Any
 
 from plait.base import dims, dtypes, expr
 from plait.base.dims import Dim, Var, estimate
-from plait.compiler.cpu import instructions
+from plait.compiler.cpu.loops import instructions
+from plait.compiler.cpu.loops.vectors import VectorEmitter
 from plait.compiler.cpu.nests import PARALLEL_CYCLES, Loops, Nest
 from plait.compiler.cpu.plan import Plan
 from plait.compiler.cpu.ranges import Ranges
-from plait.compiler.cpu.vectors import VectorEmitter
 from plait.compiler.llvm.builder import Int, vector
 from plait.compiler.llvm.expressions import Lanes, register_type
 from plait.compiler.program import Buffer, Stage, extent

@@ -7,11 +7,11 @@ from plait.base.dims import Dim, Var, estimate
 from plait.base.expr import Expr
 from plait.compiler.axes import normalize, split_divisions
 from plait.compiler.contraction import Contraction, matrix_strides
-from plait.compiler.cpu.gemm import Panels
-from plait.compiler.cpu.loops import REPACK_CYCLES, add_loops, stored
+from plait.compiler.cpu.loops.schedule import REPACK_CYCLES, add_loops, stored
 from plait.compiler.cpu.nests import FEW_ROWS, LONG, PARALLEL_CYCLES, Pack, Product
 from plait.compiler.cpu.plan import Plan, is_outer
-from plait.compiler.cpu.register_tiles import HEIGHT, panel_width
+from plait.compiler.cpu.products.gemm import Panels
+from plait.compiler.cpu.products.register_tiles import HEIGHT, panel_width
 from plait.compiler.cpu.target import Target
 from plait.compiler.program import Stage, extent
 

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from plait.base import dims
 from plait.base.dims import estimate
+from plait.compiler.cpu.kernels.tiling import Kernel
 from plait.compiler.cpu.nests import Nest, Product
 from plait.compiler.cpu.target import Target
-from plait.compiler.cpu.tiling import Kernel
 from plait.compiler.program import Buffer
 
 _LEAST_BYTES = 2048

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from plait.base import dims, expr
 from plait.base.dims import Var, estimate
-from plait.compiler.cpu import borders
+from plait.compiler.cpu.loops import borders
 from plait.compiler.cpu.nests import PARALLEL_CYCLES, Loops
 from plait.compiler.cpu.target import Target
 

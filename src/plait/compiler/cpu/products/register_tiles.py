@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from plait.base.dtypes import DType
-from plait.compiler.cpu import fetch_queue, pairs
-from plait.compiler.cpu.operands import UNBOUNDED, Form, Operands
+from plait.compiler.cpu.products import fetch_queue, pairs
+from plait.compiler.cpu.products.operands import UNBOUNDED, Form, Operands
 from plait.compiler.cpu.target import Target
 from plait.compiler.llvm.builder import Function, Int, Variable, vector
 from plait.compiler.llvm.expressions import register_type

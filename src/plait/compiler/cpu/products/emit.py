@@ -2,13 +2,13 @@
 
 from plait.base import dims
 from plait.base.dims import Dim, Var
-from plait.compiler.cpu import gemm
+from plait.compiler.cpu.loops.vectors import VectorEmitter
 from plait.compiler.cpu.nests import Pack, Product
-from plait.compiler.cpu.operands import UNBOUNDED, Operands
+from plait.compiler.cpu.products import gemm
+from plait.compiler.cpu.products.operands import UNBOUNDED, Operands
+from plait.compiler.cpu.products.register_tiles import Tiles, column_step
 from plait.compiler.cpu.ranges import Ranges, around, stride
-from plait.compiler.cpu.register_tiles import Tiles, column_step
 from plait.compiler.cpu.target import Target
-from plait.compiler.cpu.vectors import VectorEmitter
 from plait.compiler.llvm.builder import Int, Module
 from plait.compiler.llvm.expressions import Emitter
 from plait.compiler.llvm.jit import Unit
@@ -72,7 +72,7 @@ def _emit_inline(e: VectorEmitter, nest: Product, given: Operands) -> None:
         ).write_plain()
 
 
-def imports(module: Module, nest: Product | Pack, target: Target) -> dict[str, Unit]:
+def shared_routines(module: Module, nest: Product | Pack, target: Target) -> dict[str, Unit]:
     """The shared routines that the nest's code, which is in the module, uses."""
     found: dict[str, Unit] = {}
     for columns in _widths(nest, target).values() if isinstance(nest, Product) else ():

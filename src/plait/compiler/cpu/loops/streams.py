@@ -4,11 +4,11 @@ from dataclasses import replace
 
 from plait.base import dims, expr
 from plait.base.dims import Dim, Var, estimate
+from plait.compiler.cpu.kernels.tiling import Kernel
+from plait.compiler.cpu.loops.vectors import VectorEmitter
 from plait.compiler.cpu.nests import Loops, Nest, Product, Stream
 from plait.compiler.cpu.ranges import Ranges
 from plait.compiler.cpu.target import LINE_BYTES, Target
-from plait.compiler.cpu.tiling import Kernel
-from plait.compiler.cpu.vectors import VectorEmitter
 from plait.compiler.llvm.builder import Int, vector
 from plait.compiler.program import Buffer, Stage, extent
 

@@ -1,0 +1,1 @@
+"""Plain loops: how a stage gets its vectors and blocks, and the code for them."""
