@@ -23,8 +23,8 @@ lint: .venv/dev.ready
 bench: .venv/peers.ready
 	$(BIN)/python -m benchmarks$(ONLY:%=.%) $(ARGS)
 
-bench-all: bench
-	$(BIN)/python -m benchmarks --suite library
+bench-all: .venv/peers.ready
+	$(BIN)/python -m benchmarks --suite all
 	for each in sweep gpt2 devices remote models keras_models startup; do $(MAKE) bench ONLY=$$each || exit; done
 
 # Needs an NVIDIA GPU, and for the benchmarks CUDA builds of PyTorch and JAX.
