@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any, TypeVar
 from weakref import WeakValueDictionary
 
-__all__ = ["Cache", "all_caches", "cached_property"]
+__all__ = ["Cache", "all_caches", "cached_property", "clear_all"]
 
 K = TypeVar("K", bound=Hashable)
 V = TypeVar("V")
@@ -41,6 +41,12 @@ else:
 
         def __get__(self, instance, owner=None):
             return self if instance is None else instance.__dict__.setdefault(self.attrname, self.func(instance))
+
+
+def clear_all() -> None:
+    """A function of its own, so that no variable holds the last cache, and its owner, during a later collection."""
+    for each in all_caches():
+        each.clear()
 
 
 def all_caches() -> list[Cache[Any, Any]]:

@@ -9,7 +9,7 @@ from functools import cache
 from typing import TYPE_CHECKING, Any, Self
 
 from plait.base import dtypes
-from plait.base.cache import all_caches
+from plait.base.cache import clear_all
 from plait.base.dtypes import DType
 from plait.base.errors import AlreadyExists, FailedPrecondition, InvalidArgument, NotFound, user_line
 from plait.base.names import DeviceName
@@ -250,8 +250,7 @@ class Context:
     def clear_caches(self) -> None:
         """Drop every trace, kernel and spare buffer held in memory. Results do not change."""
         for _ in range(2):  # compiled code sits in cycles, and collecting it returns buffers to the caches
-            for each in all_caches():
-                each.clear()
+            clear_all()
             gc.collect()
         for device in self._in_use():
             device.trim()
