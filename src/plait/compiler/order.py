@@ -4,7 +4,7 @@ import dataclasses
 import heapq
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from typing import TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 from plait.base import dims, expr
 from plait.base.dims import Dim
@@ -53,6 +53,17 @@ def in_order(before: Mapping[T, Iterable[T]]) -> list[T]:
                 heapq.heappush(ready, number)
     assert len(result) == len(items), "the steps wait for one another in a cycle"
     return result
+
+
+def must_stay_apart(first: Any, later: Any) -> bool:
+    """Whether a third group has to run between two, each of which has the set of those that come `after` it."""
+    stack = list(first.after - {later})
+    seen = set(stack)
+    while stack and later not in seen:
+        fresh = stack.pop().after - seen
+        seen |= fresh
+        stack += fresh
+    return later in seen
 
 
 def hoist_invariants(step: Step) -> list[Step]:

@@ -8,7 +8,7 @@ from functools import cache
 from plait.compiler.gpu import forms
 from plait.compiler.gpu.kernels import Kernel, lay_out, passes
 from plait.compiler.gpu.spaces import Space, bind, has_columns, space_of
-from plait.compiler.order import dependencies, in_order
+from plait.compiler.order import dependencies, in_order, must_stay_apart
 from plait.compiler.program import Buffer, Stage, Step
 
 _MAX_STAGES = 24
@@ -27,16 +27,6 @@ class _Group:
         if other is not self:
             self.before.add(other)
             other.after.add(self)
-
-    def must_stay_apart_from(self, later: "_Group") -> bool:
-        """Whether a third group has to run between the two."""
-        stack = list(self.after - {later})
-        seen = set(stack)
-        while stack and later not in seen:
-            fresh = stack.pop().after - seen
-            seen |= fresh
-            stack += fresh
-        return later in seen
 
     def absorb(self, other: "_Group") -> None:
         for earlier in other.before:
@@ -103,7 +93,7 @@ class _Grouper:
         if len(stages) < len(steps) or not _is_safe(list(stages.values()), space):
             return
         places = [set().union(*[_places(stages[step]) for step in group.steps]) for group in (first, second)]
-        if places[0].isdisjoint(places[1]) or first.must_stay_apart_from(second) or second.must_stay_apart_from(first):
+        if places[0].isdisjoint(places[1]) or must_stay_apart(first, second) or must_stay_apart(second, first):
             return
         first.absorb(second)
         first.steps, first.space = steps, space

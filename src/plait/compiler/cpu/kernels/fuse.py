@@ -13,7 +13,7 @@ from plait.compiler.cpu.loops.streams import fetching_ahead, streaming_out
 from plait.compiler.cpu.nests import PARALLEL_CYCLES, Loops, Nest
 from plait.compiler.cpu.plan import chunks_symbol
 from plait.compiler.cpu.target import Target
-from plait.compiler.order import dependencies, in_order
+from plait.compiler.order import dependencies, in_order, must_stay_apart
 from plait.compiler.program import Buffer, Step
 
 _ENOUGH_ROWS = 8  # fusion may not leave fewer pieces than this to share among threads
@@ -34,15 +34,6 @@ class _Group:
         known = self.before.get(other, rows)
         self.before[other] = 0 if 0 in (known, rows) else dims.common_divisor(known, rows)
         other.after.add(self)
-
-    def leads_indirectly_to(self, goal: "_Group") -> bool:
-        stack = list(self.after - {goal})
-        seen = set(stack)
-        while stack and goal not in seen:
-            fresh = stack.pop().after - seen
-            seen |= fresh
-            stack += fresh
-        return goal in seen
 
     def absorb(self, other: "_Group", rows: Dim) -> None:
         self.steps += other.steps
@@ -151,4 +142,4 @@ def _joint_rows(first: _Group, second: _Group, target: Target) -> Dim:
         fewest = dims.small_estimate(rows, 1) if is_heavy else estimate(rows)
         if rows != side.rows and (fewest < _ENOUGH_ROWS or spills):
             return 0
-    return 0 if first.leads_indirectly_to(second) else rows
+    return 0 if must_stay_apart(first, second) else rows
