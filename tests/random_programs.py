@@ -24,7 +24,10 @@ import ml_dtypes
 import numpy as np
 
 import plait as pt
+from plait.compiler import fingerprint
 from plait.compiler.cpu import target
+from plait.compiler.llvm.pieces import Effort
+from plait.transforms.guards import Recorder
 
 F32, F64, I64, BOOL, BF16 = map(np.dtype, ["float32", "float64", "int64", "bool", ml_dtypes.bfloat16])
 FLOATS = [F32, F64, np.dtype("float16"), BF16]
@@ -36,6 +39,7 @@ SIZES = {
     "large": [1, 2, 3, 4, 6, 8, 16, 31, 48, 64, 65, 96, 100, 128, 130, 200, 257, 384, 700, 1031, 5000, 40_000],
 }
 MAX_ELEMENTS = 300_000
+LENGTHS = [3, 6, 6, 10, 10, 16, 24]
 WRAPPERS = ["plain"] * 8 + ["cond", "scan", "while_loop", "vmap"]
 
 
@@ -86,7 +90,7 @@ class Program:
             self.sizes[:2] = [*self.names][: self.pick([1, 1, 2])]
         self.items, self.inputs, self.updates = [], [], {}
         self.input(self.new_shape(), self.pick(DTYPES))
-        self.grow(self.pick([3, 6, 6, 10, 10, 16, 24]))
+        self.grow(self.pick(LENGTHS))
         used = {operand for item in self.items for operand in item.operands}
         self.outputs = [item for item in self.items if item not in used or self.chance(0.1)]
         for old in self.inputs:
@@ -663,11 +667,17 @@ def _wrapped(p, xp, inputs):
 
 
 def _weights(xp, y):
-    return xp.reshape(xp.sin(xp.astype(xp.arange(math.prod(y.shape)), xp.float64) + 1), y.shape)
+    """Of both signs, and with no period that a shape is likely to share."""
+    return xp.reshape(xp.astype(xp.arange(math.prod(y.shape)) * 633 & 1023, xp.float64) / 512 - 0.9, y.shape)
+
+
+def _bent(x):
+    """A smooth function with no symmetry, which is far quicker to compile than a sine."""
+    return (x + 0.5) / (x * x + 1)
 
 
 def _loss(p, xp, inputs):
-    terms = [y * _weights(xp, y) if p.names == {} else xp.sin(y) for y in _wrapped(p, xp, inputs) if y.dtype == F64]
+    terms = [y * _weights(xp, y) if p.names == {} else _bent(y) for y in _wrapped(p, xp, inputs) if y.dtype == F64]
     return sum(map(xp.sum, terms), xp.zeros((), dtype=xp.float64))
 
 
@@ -679,7 +689,7 @@ def _along(inputs, steps):
 
 def _derivatives(p, inputs):
     """The loss's slope along a fixed direction, from its gradient or in forward mode, and then the gradient."""
-    direction = [pt.cos(3 * x) for x in inputs if x.dtype == F64]
+    direction = [_bent(x) for x in inputs if x.dtype == F64]
     zeros = [pt.zeros_like(x) for x in direction]
 
     def loss(steps):
@@ -696,7 +706,7 @@ def _derivatives(p, inputs):
 
 def _slopes(p, inputs):
     """Central differences with two steps. They differ if a kink is near."""
-    direction = [np.cos(3 * x) for x in inputs if x.dtype == F64]
+    direction = [_bent(x) for x in inputs if x.dtype == F64]
     losses = [_loss(p, np, _along(inputs, [h * d for d in direction])) for h in (1e-6, -1e-6, 1e-7, -1e-7)]
     return (losses[0] - losses[1]) / 2e-6, (losses[2] - losses[3]) / 2e-7
 
@@ -802,6 +812,18 @@ def shrink_caches():
     target._cache_bytes = lambda index, usual_kib: {0: 1024, 2: 8192, 3: 16384}[index]
 
 
+def hurry():
+    """For the rest of this process, do without guards and LLVM's optimisations. All of Plait's passes still run."""
+    cut = target.cut
+
+    def hasty(module, *rest):
+        is_program = module.functions[0].name == "entry"  # the shared routines are translated only once
+        return [piece._replace(effort=Effort.HASTY) if is_program else piece for piece in cut(module, *rest)]
+
+    target.cut, Recorder._hook = hasty, lambda *_: None
+    fingerprint.of_source = lambda: None  # so that no such program is kept on disk for other processes
+
+
 def main():
     parser = argparse.ArgumentParser(description="Check the random programs with seeds in a range.")
     parser.add_argument("range", type=int, nargs="+", help="start, stop and perhaps a step")
@@ -810,7 +832,12 @@ def main():
     parser.add_argument("--wrappers", nargs="+", choices=sorted(set(WRAPPERS)), default=WRAPPERS)
     parser.add_argument("--tiny-caches", action="store_true", help="so that small programs are scheduled as huge ones")
     parser.add_argument("--favour", nargs="+", choices=[fn.__name__ for fn, *_ in OPS], metavar="OP")
+    parser.add_argument("--hasty", action="store_true", help=hurry.__doc__)
+    parser.add_argument("--lengths", nargs="+", type=int, default=LENGTHS, help="how many ops a program may have")
     options, failures = parser.parse_args(), 0
+    LENGTHS[:] = options.lengths
+    if options.hasty:
+        hurry()
     if options.favour:
         favour(*options.favour)
     if options.tiny_caches:
