@@ -195,7 +195,8 @@ class Product(Nest):
 
     def wishes(self, axis: Var) -> tuple[int, int]:
         m, n, k = self.matrix_axes
-        rows_to_sum = 128 if self.crosses else 16 * HEIGHT
+        is_large = dims.estimate(self.stage.out.size) > self.room * self.width * 2  # and each tile passes through it
+        rows_to_sum = (256 if is_large else 128) if self.crosses else 16 * HEIGHT
         columns = self.width * (16 if dims.small_estimate(m.extent, 1) <= FEW_ROWS else 1)  # read in long rows
         return {m: (2, 16 * HEIGHT), n: (self.width, columns), k: (1, rows_to_sum)}.get(axis, (1, 1))
 

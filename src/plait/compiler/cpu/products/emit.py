@@ -12,7 +12,7 @@ from plait.compiler.cpu.target import Target
 from plait.compiler.llvm.builder import Int, Module
 from plait.compiler.llvm.expressions import Emitter
 from plait.compiler.llvm.jit import Unit
-from plait.compiler.program import Buffer
+from plait.compiler.program import Buffer, span
 
 
 def emit_pack(e: Emitter, nest: Pack, ranges: Ranges) -> None:
@@ -66,10 +66,10 @@ def emit_product(e: VectorEmitter, nest: Product, ranges: Ranges) -> None:
 
 def _emit_inline(e: VectorEmitter, nest: Product, given: Operands) -> None:
     f, step = e.f, column_step(e.target, nest.form.dtype)
+    is_far = dims.estimate(span(nest.stage.value.args[0])) * nest.form.dtype.itemsize > e.target.l3_bytes // 8
     with f.loop(0, given.k, nest.room) as k:
-        Tiles(
-            f, e.target, nest.form, given.terms(f, nest.form, k, nest.room), -(-int(given.n) // step) * step
-        ).write_plain()
+        terms, columns = given.terms(f, nest.form, k, nest.room), -(-int(given.n) // step) * step
+        Tiles(f, e.target, nest.form, terms, columns).write_plain(is_far)
 
 
 def shared_routines(module: Module, nest: Product | Pack, target: Target) -> dict[str, Unit]:

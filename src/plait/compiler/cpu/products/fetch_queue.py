@@ -32,7 +32,7 @@ def contiguous(f: Function, target: Target, start: str, nbytes: Int) -> tuple[st
     return start, piece, f.div(nbytes, piece)
 
 
-def take(f: Function, target: Target, queues: tuple[str, str], turns: Int) -> Callable[[], None]:
+def take(f: Function, target: Target, queues: tuple[str, str], turns: Int) -> Callable[[Int], None]:
     """Take what some turns will fetch, from the first queue or else the second, perhaps past the end of a run.
 
     Gives the code for one turn.
@@ -48,7 +48,7 @@ def take(f: Function, target: Target, queues: tuple[str, str], turns: Int) -> Ca
     f.store("ptr", f.at(entry, f.select(f.compare("sle", left, 0), 24, 0)), queue)
     position = f.variable("ptr", start)
 
-    def fetch() -> None:
+    def fetch(_: Int) -> None:
         for _ in range(_LINES_IN_TURN // lines):
             piece = position.get()
             for line in range(lines):

@@ -3,8 +3,8 @@
 A register tile is a few rows by a few vectors. The first operand is broadcast from wherever it lies.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 
 from plait.base.dtypes import DType
 from plait.compiler.cpu.products import fetch_queue, pairs
@@ -36,11 +36,12 @@ class Tiles:
         last = max(self.vectors)
         self.masks = {} if given.n == columns else {last: f.first_lanes(f.sub(given.n, last), self.vectors[last])}
         self.queues: tuple[str, str] | None = None
+        self.is_far = False
         self.multiply_add = pairs.multiply_add if form.is_paired else self._multiply_add
 
-    def write_plain(self) -> None:
-        """For operands that are near: tiles as tall, and if the rows are known as even, as the registers allow."""
-        rows, vectors = self.given.m, len(self.vectors)
+    def write_plain(self, is_far: bool) -> None:
+        """Tiles as tall, and if the rows are known as even, as the registers allow. Only `a` may be far from the core."""
+        rows, vectors, self.is_far = self.given.m, len(self.vectors), is_far
         tallest = min(_TALLEST, (self.target.registers - vectors - 1) // vectors)
         if not isinstance(rows, int):
             return self._descend(self.f.variable("i64", 0), [tallest, 2, 1])
@@ -132,18 +133,34 @@ class Tiles:
     def _steps(self, rows: list[Int]) -> Iterator[Int]:
         """The loop along `k`, which stops now and then to prefetch."""
         f, given = self.f, self.given
-        if self.queues is None:
-            with f.loop(0, given.k) as k:
+        first: Int = 0
+        last, turn, fetches = given.k, fetch_queue.LINE // self.form.dtype.itemsize, []
+        if self.queues:
+            first = f.intrinsic("smax", "i64", f.add(rows[0], given.k_from), 0)
+            last, turn = f.least(f.add(rows[-1], given.k_to), given.k), 6 * 256 // max(128, self.target.panel_bytes)
+            turns = f.div(f.intrinsic("smax", "i64", f.add(f.sub(last, first), turn - 1), 0), turn)
+            fetches.append(fetch_queue.take(f, self.target, self.queues, turns))
+        if (self.queues or self.is_far) and not self.form.is_listed:
+            fetches.append(self._later_rows(rows))
+        with f.loop(first, last, turn) if fetches else nullcontext(first) as start:
+            for fetch in fetches:
+                fetch(start)
+            with f.loop(start, f.least(f.add(start, turn), last) if fetches else last) as k:
                 yield k
-            return
-        first = f.intrinsic("smax", "i64", f.add(rows[0], given.k_from), 0)
-        last, turn = f.least(f.add(rows[-1], given.k_to), given.k), 6 * 256 // max(128, self.target.panel_bytes)
-        turns = f.div(f.intrinsic("smax", "i64", f.add(f.sub(last, first), turn - 1), 0), turn)
-        fetch = fetch_queue.take(f, self.target, self.queues, turns)
-        with f.loop(first, last, turn) as start:
-            fetch()
-            with f.loop(start, f.least(f.add(start, turn), last)) as k:
-                yield k
+
+    def _later_rows(self, rows: list[Int]) -> Callable[[Int], None]:
+        """Code to fetch a later tile's part of `a`. No processor foresees so many short runs that are read in step."""
+        f, given = self.f, self.given
+        ahead = f.select(f.compare("eq", given.a_k, 1), len(rows), 4 * len(rows))  # by columns, tiles share lines
+        later = self._at(given.a, f.mul(f.add(rows[0], ahead), given.a_m))
+        apart = f.intrinsic("smax", "i64", given.a_m, given.a_k)
+
+        def fetch(k: Int) -> None:
+            start = self._at(later, f.mul(k, given.a_k))
+            for n in range(len(rows)):
+                f.prefetch(self._at(start, f.mul(n, apart)), nearest=False)
+
+        return fetch
 
     def _multiply_add(self, f: Function, kind: str, left: str, right: str, total: str) -> str:
         if self.form.dtype.kind == "float":

@@ -16,6 +16,7 @@ from plait.compiler.cpu.target import Target
 from plait.compiler.program import Stage, extent
 
 _ROWS_IN_STEP = 12  # memory is quickest when about this many long rows are read side by side
+_SLIM_BYTES = 20  # of a row of the result: a register tile takes as long for this as for half a vector
 _INLINE_ROWS, _INLINE_STEPS = 5 * HEIGHT, 128
 
 
@@ -39,7 +40,8 @@ class Sizes:
             dims.stride(x.position, parts.k) == 1 and self.k >= 2 * self.lanes for x in (parts.a, parts.b)
         )
         is_packed_once = parts.b.op == "load" and parts.b.attr[0] in plan.invariant
-        is_narrow = (a_along_k and 2 * self.n < self.lanes) or (b_along_k and self.m < HEIGHT and not is_packed_once)
+        is_slim = self.n < self.lanes and self.n * parts.a.dtype.itemsize <= _SLIM_BYTES
+        is_narrow = (a_along_k and is_slim) or (b_along_k and self.m < HEIGHT and not is_packed_once)
         return parts.a.dtype.itemsize >= 4 and not is_narrow
 
     def is_transposed_each_time(self, plan: Plan) -> bool:
@@ -102,11 +104,12 @@ class Sizes:
 
     @property
     def is_tiny(self) -> bool:
-        """Whether it is one panel, and either has few rows or gives each of them little work."""
+        """Whether it is one panel, and has few rows, gives each little work, or is so narrow that it needs taller tiles."""
         m, n, k = (var.extent for var in (self.parts.m, self.parts.n, self.parts.k))
         if not isinstance(n, int) or n > self.width or not dims.surely_at_most(1, k):
             return False
-        return dims.surely_at_most(m, _INLINE_ROWS) or dims.surely_at_most(k * -(-n // self.lanes), _INLINE_STEPS)
+        is_brief = dims.surely_at_most(k * -(-n // self.lanes), _INLINE_STEPS)
+        return is_brief or dims.surely_at_most(m, _INLINE_ROWS) or n <= self.lanes
 
     @property
     def suit_pairs(self) -> bool:
