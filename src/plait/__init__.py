@@ -6,6 +6,9 @@ import re
 import time
 from typing import Any
 
+from plait.base import collector as _collector
+from plait.base import watching as _watching
+
 __version__ = "0.1.0"
 _IMPORTED_NS = time.time_ns()
 
@@ -22,11 +25,15 @@ __all__ = sorted(_HOMES)
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'plait' has no attribute {name!r}")
+    with _collector.paused():
+        found = globals()[name] = _watching.unwatched(_load, name)
+    return found
+
+
+def _load(name: str) -> Any:
     importlib.import_module("plait.array")  # registers the devices and primitives that everything else expects
     home = importlib.import_module(_HOMES[name])
-    found = vars(home)[name] if name in vars(home) else importlib.import_module(f"{home.__name__}.{name}")
-    globals()[name] = found
-    return found
+    return vars(home)[name] if name in vars(home) else importlib.import_module(f"{home.__name__}.{name}")
 
 
 def __dir__() -> list[str]:

@@ -513,3 +513,20 @@ def test_a_dropped_model_is_freed():
     del step
     gc.collect()
     assert weight() is None
+
+
+def test_reads_are_seen_after_an_op_has_raised():
+    settings = types.SimpleNamespace(factor=2)
+
+    def scaled(x):
+        return x * settings.factor
+
+    @pt.function
+    def f(x):
+        with pytest.raises(pt.errors.InvalidArgument):
+            pt.reshape(x, (5,))
+        return scaled(x + 1)
+
+    assert f(pt.ones(2)).tolist() == [4, 4]
+    settings.factor = 3
+    assert f(pt.ones(2)).tolist() == [6, 6]

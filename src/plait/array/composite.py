@@ -15,9 +15,11 @@ from plait.array.tensor import Tensor, blank_tensor
 from plait.base.cache import Cache
 from plait.base.dtypes import DType
 from plait.base.errors import Error, FailedPrecondition, InvalidArgument, ResourceExhausted
+from plait.base.watching import unwatched
 from plait.core import context, dispatch, scope
 from plait.core.graph import Graph, Node
 from plait.core.handler import Handler
+from plait.core.op import Op
 from plait.core.scope import PLAIN, SITE, current
 from plait.core.spec import Spec
 from plait.core.trace import trace
@@ -51,6 +53,8 @@ class Composite:
 
     def __init__(self, fn: Callable[..., Any], name: str | None = None) -> None:
         self.fn, self.name = fn, name or fn.__name__.lstrip("_")
+        self.is_built_in = not isinstance(fn, Op)
+        """Otherwise it applies a primitive, whose rules may be a user's."""
         self.traces: Cache[Hashable, _Traced] = Cache(_PLANS)
         self.short_cuts: Cache[Hashable, _ShortCut] = Cache(_PLANS)
         """For inputs that are all on one device, in the plain scope."""
@@ -68,7 +72,8 @@ class Composite:
         try:
             active = current()
             if active.trace is not None or key is None:
-                return run([Tensor(value) for value in values])
+                tensors = list(map(Tensor, values))
+                return unwatched(run, tensors) if self.is_built_in else run(tensors)
             top = dispatch.transform_for(values)
             if top is None and active.observer is None and (found := self.sited.get((key, active[SITE]))):
                 (direct, device, spec), may_queue = found

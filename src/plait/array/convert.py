@@ -13,6 +13,7 @@ from plait.base.cache import Cache
 from plait.base.dims import Dim, Poly, Shape
 from plait.base.dtypes import DType
 from plait.base.errors import Error, FailedPrecondition, InvalidArgument, OutOfRange
+from plait.base.watching import unwatched
 from plait.core import context, dispatch, scope
 from plait.core.handler import Device
 from plait.core.scope import PLAIN, SITE, current
@@ -69,18 +70,26 @@ def python_scalar(scalar: Any) -> Any:
 
 def scalar_kind(scalar: Any) -> dtypes.Kind:
     scalar = python_scalar(scalar)
-    return next((dtype.kind for cls, dtype in dtypes.OF_SCALAR.items() if isinstance(scalar, cls)), "int")
+    for cls, dtype in dtypes.OF_SCALAR.items():
+        if isinstance(scalar, cls):
+            return dtype.kind
+    return "int"
 
 
 def result_type(*arrays_and_dtypes: Any) -> DType:
     """The dtype of an op on these. A scalar takes the others' dtype, unless it is of a higher kind."""
-    strong = [x if isinstance(x, Tensor | np.ndarray) else None for x in arrays_and_dtypes]
-    kinds = [scalar_kind(x) for x in arrays_and_dtypes if isinstance(x, SCALARS)]
-    given = [x if known is None else known.dtype for x, known in zip(arrays_and_dtypes, strong, strict=True)]
-    found = [dtypes.as_dtype(x) for x in given if not isinstance(x, SCALARS)]
+    found: list[DType] = []
+    kinds: list[dtypes.Kind] = []
+    for x in arrays_and_dtypes:
+        if isinstance(x, SCALARS):
+            kinds.append(scalar_kind(x))
+        elif (dtype := dtypes.as_dtype(x.dtype if isinstance(x, (Tensor, np.ndarray)) else x)) not in found:
+            found.append(dtype)
     if not found and not kinds:
         raise InvalidArgument("there must be at least one tensor or dtype")
-    result, *others = sorted(found, key=lambda dtype: -dtypes.RANK[dtype.kind]) or [default_dtype(kinds[0])]
+    if len(found) > 1:
+        found.sort(key=lambda dtype: -dtypes.RANK[dtype.kind])
+    result, *others = found or [default_dtype(kinds[0])]
     for other in others:
         result = dtypes.promote(result, other)
     for kind in kinds:
@@ -112,7 +121,7 @@ def scalar_beside(scalar: Any, other: Spec) -> Tensor:
     key: Any = (scalar if kind in _REALS and scalar > 0 else scalar_key(scalar), kind, other.dtype, other.device)
     if (active := current()) is not PLAIN:
         if active.trace is not None:
-            return scalar_tensor(scalar, result_type(other.dtype, scalar))
+            return unwatched(_traced_scalar, scalar, other.dtype)
         key += active[SITE]
     found = _constants.get(key)
     if found is None:
@@ -121,6 +130,10 @@ def scalar_beside(scalar: Any, other: Spec) -> Tensor:
         if not device.wraps:  # whose payloads must die with the tensors that users hold
             _constants.put(key, found)
     return found
+
+
+def _traced_scalar(scalar: Any, beside: DType) -> Tensor:
+    return scalar_tensor(scalar, result_type(beside, scalar))
 
 
 def operands(*items: Operand) -> list[Tensor]:
@@ -285,7 +298,8 @@ def broadcast_shapes(*shapes: Sequence[Dim]) -> Shape:
 def aligned(tensors: Sequence[Tensor], dtype: DType) -> list[Value]:
     """The values in one dtype and one shape, as an elementwise primitive wants them."""
     values = [tensor._value for tensor in tensors]
-    shape = broadcast_shapes(*[value.shape for value in values])
+    shapes = [value.spec.shape for value in values]
+    shape = shapes[0] if len(set(shapes)) == 1 else broadcast_shapes(*shapes)
     return [views.spread(casts.as_dtype(value, dtype), shape) for value in values]
 
 

@@ -78,9 +78,9 @@ class _Describer:
         numbers = {value: n for n, value in enumerate(graph.inputs)}
         lines = [self._attr((tuple(sorted(graph.disabled)), *[value.spec for value in graph.inputs]))]
         for node in graph.nodes:
-            parts = [self._once(node.op), str([numbers[value] for value in node.inputs])]
+            parts = [self._once(op := node.op), str([*map(numbers.__getitem__, node.inputs)])]
             for name, attr in node.attrs.items():
-                parts += name, self._attr(attr, is_read=bool(_loop_forms(node.op)))
+                parts += name, self._attr(attr, is_read=bool(op.element or op.loops or op.checks))
             for value in node.outputs:
                 numbers[value] = len(numbers)
                 parts.append(self._once(value.spec))
@@ -90,7 +90,7 @@ class _Describer:
     def _attr(self, attr: Any, is_read: bool = True) -> str:
         """Of an object that no loop form reads, such as a callback, it matters only which others it equals."""
         kind = type(attr)
-        if kind in _PLAIN or kind is DType:
+        if kind in _PLAIN or kind is DType or (kind is tuple and _PLAIN.issuperset(map(type, attr))):
             return repr(attr)
         if kind is tuple or kind is list:
             return f"({','.join([str(item) if type(item) is int else self._attr(item, is_read) for item in attr])})"

@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 MAX_RANK = 64
 MAX_BYTES = 1 << 56
 
+_INT = frozenset({int})
+
 
 class Spec(Interned):
     """A shape, a dtype and perhaps a device. A string in the shape names a size that is given at each call."""
@@ -23,18 +25,25 @@ class Spec(Interned):
     __slots__ = ("device", "dtype", "is_static", "shape", "size")
 
     def __new__(cls, shape: Iterable[Dim | str], dtype: Any, device: "Device | None" = None) -> "Spec":
-        return _find(tuple(map(_as_dim, shape)), as_dtype(dtype), device)
+        if type(shape) is not tuple or not _INT.issuperset(map(type, shape)):
+            shape = tuple(map(_as_dim, shape))
+        return _find(shape, dtype if type(dtype) is DType else as_dtype(dtype), device)
 
     def _build(self, shape: Shape, dtype: DType, device: "Device | None") -> None:
         if len(shape) > MAX_RANK:
             raise InvalidArgument(f"a tensor may have at most {MAX_RANK} axes, not {len(shape)}")
-        if any(isinstance(size, int) and size < 0 for size in shape):
-            raise InvalidArgument(f"the shape {shape} has a negative size")
-        if dims.product(size for size in shape if isinstance(size, int) and size) * dtype.itemsize > MAX_BYTES:
+        known, self.is_static = dtype.itemsize, True
+        for size in shape:
+            if not isinstance(size, int):
+                self.is_static = False
+            elif size < 0:
+                raise InvalidArgument(f"the shape {shape} has a negative size")
+            else:
+                known *= size or 1
+        if known > MAX_BYTES:
             raise ResourceExhausted(f"a {dtype} tensor of shape {shape} is too large to allocate")
         self.shape, self.dtype, self.device = shape, dtype, device
         self.size = dims.product(shape)
-        self.is_static = all(isinstance(size, int) for size in shape)
 
     @property
     def ndim(self) -> int:
@@ -47,7 +56,7 @@ class Spec(Interned):
         return Spec(shape, self.dtype, self.device)
 
     def with_dtype(self, dtype: DType) -> "Spec":
-        return Spec(self.shape, dtype, self.device)
+        return self if dtype is self.dtype else Spec(self.shape, dtype, self.device)
 
     def fits(self, other: "Spec") -> bool:
         """Whether the two agree in all but the device."""

@@ -8,6 +8,7 @@ from importlib.util import resolve_name
 from types import BuiltinFunctionType, CodeType, FrameType, ModuleType
 from typing import Any, Self
 
+from plait.base.watching import let_pause
 from plait.transforms.guards.bytecode import ANY, Path, Reads, reads_of
 from plait.transforms.guards.draws import Draws
 from plait.transforms.guards.facts import Facts
@@ -98,6 +99,8 @@ class Recorder:
             except Exception as error:  # raised here, it would remove the hook and could be caught by the function
                 self._failure = self._failure or error
 
+        if previous is None:
+            let_pause(hook)
         return hook
 
     def _handler_for(self, frame: FrameType) -> _Handler | None:
