@@ -228,3 +228,17 @@ def test_mapped_code_cannot_be_written_and_goes_with_its_library():
     assert permissions(address := library.addresses["nothing"]) == ["r-xp"]
     del library
     assert permissions(address) != ["r-xp"]
+
+
+def test_long_generated_python_is_compiled_by_one_process_only():
+    source = """
+import builtins, plait as pt
+weights, lengths, compile = [pt.Variable(pt.ones(2)) for _ in range(150)], [], builtins.compile
+step = pt.function(lambda: [w.assign_add(1) for w in weights] and None)
+builtins.compile = lambda text, name, *rest, **options: (
+    lengths.append(len(text) * name.startswith("<plait")) or compile(text, name, *rest, **options)
+)
+step(), step()
+print(max(lengths, default=0) > 8192, {w.tolist()[0] for w in weights})
+"""
+    assert [python(source), python(source)] == ["True {3.0}\n", "False {3.0}\n"]

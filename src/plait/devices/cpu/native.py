@@ -17,6 +17,7 @@ from plait.base.forking import ProcessLock
 from plait.base.ownership import ALONE, references
 from plait.compiler.cpu.binary import POLL, Size, label
 from plait.compiler.cpu.build import Build
+from plait.compiler.lasting_code import lasting_code
 from plait.compiler.program import Raise
 from plait.core.graph import Graph, substitute_attr
 from plait.core.handler import Device, Executable
@@ -145,7 +146,7 @@ class Native(Executable):
             source.add(call)
         source.add(" = ".join([*results, *arrays * (not self.takes_payloads), "_", "None"]))
         source.add(f"[results] = starmap(general, [{tuple_of(parameters)}])", "return results")
-        return source.build(parameters)
+        return source.build(parameters, lasting_code)
 
 
 def _layout(

@@ -10,6 +10,7 @@ from plait.array.tensor import Tensor, blank_tensor
 from plait.base.cache import Cache
 from plait.base.codegen import Source, tuple_of
 from plait.base.ownership import ALONE, references
+from plait.compiler.lasting_code import lasting_code
 from plait.core.graph import substitute_attr
 from plait.core.scope import PLAIN, Scope, current, require_uncancelled
 from plait.core.spec import Spec
@@ -66,7 +67,7 @@ def write_caller(traced: Traced, leaves: Sequence[Any], active: Scope) -> Callab
         source.add(f"return {results[0]}")
     else:
         source.add(f"return {source.name(traced.structure.unflatten)}({tuple_of(results)})")
-    return source.build(["*leaves", "**kwargs"])
+    return source.build(["*leaves", "**kwargs"], lasting_code)
 
 
 def _is_like(usual: Scope) -> bool:

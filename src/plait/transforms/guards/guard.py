@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from plait.base.errors import FailedPrecondition
+from plait.compiler.lasting_code import lasting_code
 from plait.transforms.guards.facts import MISSING, Fact, Facts, Match, Node, class_member, dump, holds_bytes, raw_dict
 from plait.transforms.guards.keys import is_scalar, snapshot_key
 from plait.transforms.guards.origin import is_constant
@@ -189,9 +190,7 @@ class _Program:
             body = [*self._quick, f"return ({''.join(f'{leaf}, ' for leaf in self._leaves)})"]
         lines = ["def check():", " try:", "  pass", *[f"  {line}" for line in body]]
         lines.append(f" except Exception: return {'at, MISSING' if explain else None}")
-        scope: dict[str, Any] = {}
-        exec(compile("\n".join(lines), "<plait guard>", "exec"), scope)
-        code = scope.pop("check").__code__
+        code = lasting_code("\n".join(lines))
         names = {placeholder: str(name) for name, placeholder in self._attributes.items()}
         return FunctionType(code.replace(co_names=tuple(names.get(n, n) for n in code.co_names)), self._namespace)
 
