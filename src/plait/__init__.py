@@ -1,5 +1,6 @@
 """Plait: write a tensor program once, and run it op by op or as one compiled native call."""
 
+import functools
 import importlib
 import os
 import re
@@ -13,18 +14,20 @@ __version__ = "0.1.0"
 _IMPORTED_NS = time.time_ns()
 
 with open(os.path.join(os.path.dirname(__file__), "__init__.pyi"), encoding="utf-8") as _stub:
-    _HOMES = {
-        name: module
-        for module, names in re.findall(r"^from (\S+) import (\([^)]*\)|.*)", _stub.read(), re.MULTILINE)
-        for name in re.findall(r"(\w+) as ", names)
-    }
+    _IMPORTS = re.findall(r"^from (\S+) import (\*|\w+)", _stub.read(), re.MULTILINE)
 
-__all__ = sorted(_HOMES)
+
+@functools.cache
+def _homes() -> dict[str, str]:
+    """The module of each public name."""
+    return {
+        each: module
+        for module, name in _IMPORTS
+        for each in (importlib.import_module(module).__all__ if name == "*" else [name])
+    }
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'plait' has no attribute {name!r}")
     with _collector.paused():
         found = globals()[name] = _watching.unwatched(_load, name)
     return found
@@ -32,9 +35,13 @@ def __getattr__(name: str) -> Any:
 
 def _load(name: str) -> Any:
     importlib.import_module("plait.array")  # registers the devices and primitives that everything else expects
-    home = importlib.import_module(_HOMES[name])
+    if name == "__all__":
+        return __dir__()
+    if name not in _homes():
+        raise AttributeError(f"module 'plait' has no attribute {name!r}")
+    home = importlib.import_module(_homes()[name])
     return vars(home)[name] if name in vars(home) else importlib.import_module(f"{home.__name__}.{name}")
 
 
 def __dir__() -> list[str]:
-    return __all__
+    return sorted(_homes())

@@ -63,7 +63,7 @@ def test_no_public_op_is_missing():
     used = set()
     for row in ROWS:
         row.call(Recorder(pt, used), *map(pt.asarray, op_table.inputs(row, row.dtypes[-1])))
-    names = [name for name, home in pt._HOMES.items() if home.startswith("plait.array") and name not in NOT_OPS]
+    names = [name for name, home in pt._homes().items() if home.startswith("plait.array") and name not in NOT_OPS]
     public = {name: getattr(pt, name) for name in names}
     public |= {name: getattr(space, name) for space in (pt.linalg, pt.fft) for name in space.__all__}
     ops = {name: op for name, op in public.items() if inspect.isfunction(op)}

@@ -53,13 +53,22 @@ def graph_of(fn, *specs):
     return as_model(fn, specs).graph
 
 
+RELEASED_OPS = """
+    abs acos acosh add asin asinh atan atan2 atanh bitwise_and bitwise_invert bitwise_left_shift bitwise_or
+    bitwise_right_shift bitwise_xor ceil cholesky cofactors conj copysign cos cosh det divide dot equal erf erfc exp
+    expm1 floor floor_divide from_parts hypot imag inv isin less less_equal log log10 log1p log2 logaddexp maximum
+    minimum multiply negative nextafter not_equal pinv pow remainder round scale sech_squared sigmoid sign sin sinh
+    slogdet solve sort sqrt stop_gradient subtract tan tanh trunc unscale where
+"""
+
+
 def test_every_primitive_can_travel_unless_it_is_tied_to_this_process():
-    known = {name: decoder._op(name) for name in wire.ATTRIBUTES}
-    assert known["scan"] is control.ops.scan and known["custom_vjp"] is custom_op.custom_vjp
+    assert decoder._op("scan") is control.ops.scan and decoder._op("custom_vjp") is custom_op.custom_vjp
+    assert all(wire.is_known(decoder._op(name).name) for name in [*wire._ATTRIBUTES, *RELEASED_OPS.split()])
     assert pt.ParallelDevice and pt.callback  # loads the modules of the ops that are tied to this process
     modules = [module for name, module in list(sys.modules.items()) if name.startswith("plait.")]
     ours = {op.name for module in modules for op in vars(module).values() if isinstance(op, Op)} & PRIMITIVES.keys()
-    assert ours - known.keys() == {"callback", "pack", "unpack"}
+    assert {name for name in ours if not wire.is_known(name)} == {"callback", "pack", "unpack"}
 
 
 @pytest.mark.parametrize("dtype", ["float32", "complex64", "uint64", "bool"])

@@ -121,7 +121,7 @@ def get_op(name: str) -> OpInfo:
 def _public_ops() -> dict[str, Callable[..., Any]]:
     """Only the array functions are imported: the top level has the names of all the optional packages too."""
     top, *others = map(importlib.import_module, _SPACES)
-    names = [(top, name) for name, home in top._HOMES.items() if home.startswith(_HOMES) and name not in _NOT_OPS]
+    names = [(top, name) for name, home in top._homes().items() if home.startswith(_HOMES) and name not in _NOT_OPS]
     names += [(space, name) for space in others for name in space.__all__]
     return {name: public for space, name in names[::-1] if _is_op(public := getattr(space, name))}
 

@@ -1,4 +1,7 @@
-"""Functions that act on each element, with broadcasting and promotion."""
+"""Functions that act on each element, with broadcasting and promotion.
+
+A new one needs only this file: `name = _unary(elementwise(...))`, and its place in `__all__`.
+"""
 
 import functools
 from collections.abc import Callable
@@ -23,41 +26,44 @@ from plait.array.tensor import Tensor
 from plait.base import dtypes
 from plait.base.dtypes import DType
 from plait.base.errors import InvalidArgument
-from plait.core.value import PRIMITIVES
-from plait.primitives import arithmetic, casts, complex_parts, logic, views
+from plait.primitives import arithmetic, casts, complex_parts, division, logic, transcendental, views
 from plait.primitives.families import Elementwise
 
+__all__ = [
+    "abs", "acos", "acosh", "add", "asin", "asinh", "astype", "atan", "atan2", "atanh", "bitwise_and",
+    "bitwise_invert", "bitwise_left_shift", "bitwise_or", "bitwise_right_shift", "bitwise_xor", "ceil", "clip", "conj",
+    "copysign", "cos", "cosh", "divide", "equal", "erf", "erfc", "exp", "expm1", "floor", "floor_divide", "greater",
+    "greater_equal", "hypot", "imag", "isfinite", "isinf", "isnan", "less", "less_equal", "log", "log1p", "log2",
+    "log10", "logaddexp", "logical_and", "logical_not", "logical_or", "logical_xor", "maximum", "minimum", "multiply",
+    "negative", "nextafter", "not_equal", "positive", "pow", "real", "reciprocal", "remainder", "round", "sigmoid",
+    "sign", "signbit", "sin", "sinh", "sqrt", "square", "subtract", "tan", "tanh", "trunc", "where",
+]  # fmt: skip
 
-def _lifted(name: str, primitive: str | None = None, swap: bool = False) -> Callable[..., Tensor]:
+
+def _applied(op: Elementwise, *tensors: Tensor) -> Tensor:
     """The primitive on promoted and broadcast operands. Integers become floats if it takes only those."""
-
-    def apply(*tensors: Tensor) -> Tensor:
-        op = PRIMITIVES[primitive or name]
-        assert isinstance(op, Elementwise)
-        dtype = result_type(*tensors)
-        values = aligned(tensors, dtype if "int" in op.kinds else inexact(dtype))
-        return Tensor(op(*(values[::-1] if swap else values)))
-
-    apply.__doc__ = f"The elementwise `{name}`, as in NumPy."
-    return apply
+    dtype = result_type(*tensors)
+    return Tensor(op(*aligned(tensors, dtype if "int" in op.kinds else inexact(dtype))))
 
 
-def _unary(name: str) -> Callable[[Operand], Tensor]:
-    return unary(_lifted(name), name)
+def _unary(op: Elementwise) -> Callable[[Operand], Tensor]:
+    def apply(x: Tensor, /) -> Tensor:
+        return _applied(op, x)
+
+    apply.__doc__ = f"The elementwise `{op.name}`, as in NumPy."
+    return unary(apply, op.name)
 
 
-def _binary(name: str, primitive: str | None = None, swap: bool = False) -> Callable[[Operand, Operand], Tensor]:
-    lifted = _lifted(name, primitive, swap)
-
+def _binary(op: Elementwise, mirrored_as: str | None = None) -> Callable[[Operand, Operand], Tensor]:
     def apply(x1: Tensor, x2: Tensor, /) -> Tensor:
-        return lifted(x1, x2)
+        return _applied(op, x2, x1) if mirrored_as else _applied(op, x1, x2)
 
-    apply.__doc__ = lifted.__doc__
-    return binary(apply, name)
+    apply.__doc__ = f"The elementwise `{mirrored_as or op.name}`, as in NumPy."
+    return binary(apply, mirrored_as or op.name)
 
 
-def _comparison(name: str, primitive: str | None = None, swap: bool = False) -> Callable[[Operand, Operand], Tensor]:
-    op = _binary(name, primitive, swap)
+def _comparison(primitive: Elementwise, mirrored_as: str | None = None) -> Callable[[Operand, Operand], Tensor]:
+    op = _binary(primitive, mirrored_as)
 
     @functools.wraps(op)
     def compare(x1: Operand, x2: Operand, /) -> Tensor:
@@ -73,35 +79,44 @@ def _comparison(name: str, primitive: str | None = None, swap: bool = False) -> 
     return compare
 
 
-add, subtract, multiply, divide = map(_binary, ["add", "subtract", "multiply", "divide"])
-floor_divide, remainder, maximum, minimum = map(_binary, ["floor_divide", "remainder", "maximum", "minimum"])
-atan2, copysign, hypot, logaddexp, nextafter = map(_binary, ["atan2", "copysign", "hypot", "logaddexp", "nextafter"])
-equal, not_equal, less, less_equal = map(_comparison, ["equal", "not_equal", "less", "less_equal"])
-greater, greater_equal = _comparison("greater", "less", True), _comparison("greater_equal", "less_equal", True)
-bitwise_and, bitwise_or, bitwise_xor = map(_binary, ["bitwise_and", "bitwise_or", "bitwise_xor"])
-bitwise_left_shift, bitwise_right_shift = map(_binary, ["bitwise_left_shift", "bitwise_right_shift"])
-negative, sqrt, bitwise_invert = map(_unary, ["negative", "sqrt", "bitwise_invert"])
-exp, expm1, log, log1p, log2, log10 = map(_unary, ["exp", "expm1", "log", "log1p", "log2", "log10"])
-sin, cos, tan, asin, acos, atan = map(_unary, ["sin", "cos", "tan", "asin", "acos", "atan"])
-sinh, cosh, tanh, asinh, acosh, atanh = map(_unary, ["sinh", "cosh", "tanh", "asinh", "acosh", "atanh"])
-erf, erfc, sigmoid = map(_unary, ["erf", "erfc", "sigmoid"])
-_power = _binary("pow")
+def _rounding(op: Elementwise) -> Callable[[Operand], Tensor]:
+    def apply(x: Tensor, /) -> Tensor:
+        if x.dtype.kind == "complex" and op is arithmetic.round_even:
+            return on_parts(functools.partial(_applied, op), x)
+        return x if x.dtype.kind in dtypes.BITWISE else _applied(op, x)
+
+    apply.__doc__ = f"The elementwise `{op.name}`, as in NumPy."
+    return unary(apply, op.name)
 
 
-def _unless_exact(name: str) -> Callable[[Operand], Tensor]:
-    """An op that leaves integers as they are."""
-    lifted = _lifted(name)
+add, subtract = _binary(arithmetic.add), _binary(arithmetic.subtract)
+multiply, divide = _binary(arithmetic.multiply), _binary(arithmetic.divide)
+maximum, minimum = _binary(arithmetic.maximum), _binary(arithmetic.minimum)
+copysign = _binary(arithmetic.copysign)
+negative, sqrt = _unary(arithmetic.negative), _unary(arithmetic.sqrt)
+floor, ceil = _rounding(arithmetic.floor), _rounding(arithmetic.ceil)
+trunc, round = _rounding(arithmetic.trunc), _rounding(arithmetic.round_even)
+floor_divide, remainder = _binary(division.floor_divide), _binary(division.remainder)
 
-    def apply(x: Tensor) -> Tensor:
-        if x.dtype.kind == "complex" and name == "round":
-            return on_parts(lifted, x)
-        return x if x.dtype.kind in dtypes.BITWISE else lifted(x)
+equal, not_equal = _comparison(logic.equal), _comparison(logic.not_equal)
+less, less_equal = _comparison(logic.less), _comparison(logic.less_equal)
+greater, greater_equal = _comparison(logic.less, "greater"), _comparison(logic.less_equal, "greater_equal")
+bitwise_and, bitwise_or = _binary(logic.bitwise_and), _binary(logic.bitwise_or)
+bitwise_xor = _binary(logic.bitwise_xor)
+bitwise_left_shift, bitwise_right_shift = _binary(logic.bitwise_left_shift), _binary(logic.bitwise_right_shift)
+bitwise_invert = _unary(logic.bitwise_invert)
 
-    apply.__doc__ = lifted.__doc__
-    return unary(apply, name)
-
-
-floor, ceil, trunc, round = map(_unless_exact, ["floor", "ceil", "trunc", "round"])
+exp, expm1, sigmoid = _unary(transcendental.exp), _unary(transcendental.expm1), _unary(transcendental.sigmoid)
+log, log1p = _unary(transcendental.log), _unary(transcendental.log1p)
+log2, log10 = _unary(transcendental.log2), _unary(transcendental.log10)
+sin, cos, tan = _unary(transcendental.sin), _unary(transcendental.cos), _unary(transcendental.tan)
+asin, acos, atan = _unary(transcendental.asin), _unary(transcendental.acos), _unary(transcendental.atan)
+sinh, cosh, tanh = _unary(transcendental.sinh), _unary(transcendental.cosh), _unary(transcendental.tanh)
+asinh, acosh, atanh = _unary(transcendental.asinh), _unary(transcendental.acosh), _unary(transcendental.atanh)
+erf, erfc = _unary(transcendental.erf), _unary(transcendental.erfc)
+atan2, hypot = _binary(transcendental.atan2), _binary(transcendental.hypot)
+logaddexp, nextafter = _binary(transcendental.logaddexp), _binary(transcendental.nextafter)
+_power = _binary(transcendental.pow_)
 
 
 @unary

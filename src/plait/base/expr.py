@@ -99,7 +99,7 @@ class Expr(Interned):
         """This operation as text, with its arguments as `name` gives them."""
         match self.op:
             case "const":
-                return str(np.array(self.attr, f"u{self.dtype.itemsize}").view(self.dtype.dtype)[()])
+                return str(value_of(self))
             case "index":
                 return f"({self.attr})"
             case "load":
@@ -127,6 +127,11 @@ class Lookup(Atom):
 def constant(value: int | float, dtype: DType) -> Expr:
     with np.errstate(all="ignore"):
         return Expr("const", (), dtype, int(np.array(value, dtype.dtype).view(f"u{dtype.itemsize}")))
+
+
+def value_of(const: Expr) -> Any:
+    """A constant as a NumPy scalar."""
+    return np.array(const.attr, f"u{const.dtype.itemsize}").view(const.dtype.dtype)[()]
 
 
 def index(position: Dim) -> Expr:

@@ -50,6 +50,7 @@ class Elementwise(Op):
     """Its kernel broadcasts as NumPy does."""
 
     kinds: frozenset[Kind]
+    formula: Formula
 
 
 def elementwise(
@@ -64,11 +65,12 @@ def elementwise(
     kernel_cost: int | None = None,
     conditions: int = 0,
     complex_kernel: Callable[..., Any] | None = None,
+    widens: bool = True,
 ) -> Elementwise:
     """An op on operands of one shape and one dtype, after the first `conditions`, which are bool.
 
-    `kernel` and `loop` never see a 16-bit float: the op is done in float32 and rounded once. Each partial is a
-    number, a function of the inputs and the result, or None for zero. `cost` is roughly in additions,
+    If it `widens`, `kernel` and `loop` never see a 16-bit float: the op is done in float32 and rounded once. Each
+    partial is a number, a function of the inputs and the result, or None for zero. `cost` is roughly in additions,
     and is that of `kernel` too unless `kernel_cost` is given.
     """
 
@@ -85,7 +87,7 @@ def elementwise(
 
     @functools.cache
     def kernel_for(dtype: DType) -> Callable[..., Any]:
-        if not dtype.is_half:
+        if not (widens and dtype.is_half):
             return complex_kernel if complex_kernel and dtype.kind == "complex" else kernel
         wanted = result(dtype).dtype
         return lambda *xs: kernel(*xs[:conditions], *[x.astype(np.float32) for x in xs[conditions:]]).astype(wanted)
@@ -95,6 +97,8 @@ def elementwise(
     def element(index: Shape, *sources: Source) -> Expr:
         from plait.primitives.casts import cast_expr  # casts are built on this module
 
+        if not widens:
+            return loop(*[source(index) for source in sources])
         dtype = result(sources[-1].dtype)
         args = [cast_expr(source(index), source.dtype.widened) for source in sources]
         return cast_expr(formula.on(args, dtype.widened), dtype)
@@ -125,6 +129,7 @@ def elementwise(
         work=lambda *specs: specs[0].size * ((kernel_cost or cost) + _WIDENING_COST * specs[-1].dtype.is_half),
         is_elementwise=True,
         kinds=kinds,
+        formula=formula,
     )
     register(op)
     return op

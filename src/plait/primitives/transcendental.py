@@ -2,17 +2,16 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import replace
 
 import numpy as np
 
 from plait.base.dtypes import FLOAT, INEXACT, NUMERIC
 from plait.base.expr import Expr, select
-from plait.core.value import PRIMITIVES, Value
+from plait.core.value import Value
 from plait.primitives.approximations import error_function, exponential, floats, logarithm, power, trigonometric
 from plait.primitives.arithmetic import scale, sqrt, unscale
 from plait.primitives.casts import cast_expr
-from plait.primitives.families import Elementwise, Pull, batch_all, elementwise
+from plait.primitives.families import Elementwise, Pull, elementwise
 from plait.primitives.logic import where
 
 _ONE, _HALF = np.array(1.0), np.array(0.5, np.float32)  # NumPy is slow to take in a Python number
@@ -195,12 +194,5 @@ def _next_expr(x: Expr, toward: Expr) -> Expr:
     return select((here < there) | (here > there), moved, select(here.ne(here), x, toward))
 
 
-nextafter: Elementwise = elementwise("nextafter", FLOAT, _next_array, _next_expr, [1, None], cost=10)
-# The family does 16-bit floats in float32, where a step is too small to survive rounding back.
-nextafter = PRIMITIVES["nextafter"] = replace(
-    nextafter,
-    kernel=_next_array,
-    bind=None,
-    element=lambda index, x, toward: _next_expr(x(index), toward(index)),
-    batch=lambda inputs, batched, size: nextafter(*batch_all(inputs, batched, size)),
-)
+# In float32, the step of a 16-bit float would be too small to survive rounding back.
+nextafter = elementwise("nextafter", FLOAT, _next_array, _next_expr, [1, None], cost=10, widens=False)

@@ -85,7 +85,7 @@ class _Reader:
             nodes, inputs = nodes + len(record.nodes), inputs + len(record.inputs)
             if max(nodes, inputs) > MAX_NODES:
                 raise ResourceExhausted(f"a graph may hold {MAX_NODES:,} ops, and as many inputs")
-        if unknown := {node.op for record in records for node in record.nodes} - wire.ATTRIBUTES.keys():
+        if unknown := {node.op for record in records for node in record.nodes if not wire.is_known(node.op)}:
             raise Unimplemented(f"it uses ops that this Plait does not have: {sorted(unknown)!r:.1000}")
         return records
 

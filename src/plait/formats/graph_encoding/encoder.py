@@ -60,7 +60,7 @@ class _Tables:
         return self.lines.setdefault(line.encode(errors="replace").decode(), len(self.lines))
 
     def _attributes(self, node: Node) -> Raw:
-        if node.op.name not in wire.ATTRIBUTES or PRIMITIVES.get(node.op.name) is not node.op:
+        if not wire.is_known(node.op.name) or PRIMITIVES.get(node.op.name) is not node.op:
             what = "pt.callback or pt.debug.print" if node.op.name == "callback" else "an op that is not Plait's own"
             raise node.blame(Unimplemented(f"{what} runs Python code, which is never saved or sent to a worker"))
         return Raw(wire.pack({key: self._attribute(attr) for key, attr in node.attrs.items()}))

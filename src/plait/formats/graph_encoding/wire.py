@@ -12,6 +12,8 @@ from msgspec import Meta, Raw, Struct
 from plait.base.errors import InvalidArgument
 from plait.core.graph import MAX_NODES
 from plait.core.spec import MAX_RANK
+from plait.core.value import PRIMITIVES
+from plait.primitives.families import Elementwise
 
 VERSION = 1
 MAX_BYTES = 1 << 26
@@ -108,13 +110,7 @@ class Body(Record):
     graphs: Annotated[list[Raw], Meta(min_length=1, max_length=MAX_NODES)]
 
 
-_WITHOUT_ATTRIBUTES = """
-    abs acos acosh add asin asinh atan atan2 atanh bitwise_and bitwise_invert bitwise_left_shift bitwise_or
-    bitwise_right_shift bitwise_xor ceil cholesky cofactors conj copysign cos cosh det divide dot equal erf erfc exp
-    expm1 floor floor_divide from_parts hypot imag inv isin less less_equal log log10 log1p log2 logaddexp maximum
-    minimum multiply negative nextafter not_equal pinv pow remainder round scale sech_squared sigmoid sign sin sinh
-    slogdet solve sort sqrt stop_gradient subtract tan tanh trunc unscale where
-"""
+_WITHOUT_ATTRIBUTES = "cholesky cofactors conj det dot from_parts imag inv isin pinv slogdet solve sort"
 _AXIS: dict[str, Any] = {"axis": Natural}
 _AXES: dict[str, Any] = {"axes": PerAxis[Natural]}
 _SHAPE: dict[str, Any] = {"shape": Shape}
@@ -122,7 +118,7 @@ _REGION: dict[str, Any] = {"starts": Shape, "steps": PerAxis[Int]}
 _WINDOWS: dict[str, Any] = _AXIS | {"windows": PerAxis[tuple[Natural, Natural, Natural]]}
 _NORM: dict[str, Any] = {"norm": Literal["backward", "ortho", "forward"]}
 
-ATTRIBUTES: dict[str, dict[str, Any]] = {name: {} for name in _WITHOUT_ATTRIBUTES.split()} | {
+_ATTRIBUTES: dict[str, dict[str, Any]] = {name: {} for name in _WITHOUT_ATTRIBUTES.split()} | {
     "argsort": {"count": Size, "descending": bool},
     "bitcast": {"dtype": DTypeNamed},
     "broadcast": _SHAPE,
@@ -162,9 +158,14 @@ ATTRIBUTES: dict[str, dict[str, Any]] = {name: {} for name in _WITHOUT_ATTRIBUTE
 }
 
 
+def is_known(op: str) -> bool:
+    """Whether a graph may hold that op. The elementwise family, which has no attributes, needs no list."""
+    return op in _ATTRIBUTES or isinstance(PRIMITIVES.get(op), Elementwise)
+
+
 @cache
 def attributes_of(op: str) -> type[Struct]:
-    return msgspec.defstruct(op, ATTRIBUTES[op].items(), forbid_unknown_fields=True)
+    return msgspec.defstruct(op, _ATTRIBUTES.get(op, {}).items(), forbid_unknown_fields=True)
 
 
 def unpack(data: Any, kind: Any) -> Any:

@@ -1,13 +1,19 @@
-"""The elementwise primitives. Each keeps Plait's answer where ONNX leaves one open, as for a zero divisor."""
+"""The elementwise primitives. Each keeps Plait's answer where ONNX leaves one open, as for a zero divisor.
+
+One with no rule of its own is written as its loop form, if ONNX has all the steps of that.
+"""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
-from plait.base import dtypes
+from plait.base import dtypes, expr
 from plait.base.dtypes import DType
 from plait.base.errors import Unimplemented
+from plait.base.expr import Expr
+from plait.core.graph import Node
 from plait.formats.onnx.export.builder import Builder, Wire, carrier
 from plait.primitives.approximations.coefficients import ERFC
+from plait.primitives.families import Elementwise
 
 Rule = Callable[..., Wire]
 
@@ -122,10 +128,6 @@ def _atan2(b: Builder, y: Wire, x: Wire) -> Wire:
     return _copysign(b, b.where(_is_signed(b, x), b("Sub", math.pi, angle), angle), y)
 
 
-def _sign(b: Builder, x: Wire) -> Wire:
-    return b.where(b("Greater", x, 0), 1, b.where(b("Less", x, 0), -1, x))
-
-
 def _sech_squared(b: Builder, x: Wire) -> Wire:
     small = b("Exp", b("Mul", b("Abs", x), -2))
     return b("Div", b("Mul", small, 4), b("Mul", total := b("Add", small, 1), total))
@@ -137,34 +139,16 @@ def _power(b: Builder, x: Wire, y: Wire) -> Wire:
     return b("Pow", x, y)
 
 
-_SAME_NAME = "abs acos acosh asin asinh atan atanh ceil cos cosh erf exp floor log round sigmoid sin sinh sqrt tan tanh"
+_SAME_NAME = "abs acos acosh asin asinh atan atanh cos cosh erf exp log sigmoid sin sinh tan tanh"
 
-RULES: dict[str, Rule] = {
+_RULES: dict[str, Rule] = {
     **{name: _plain(name.capitalize()) for name in _SAME_NAME.split()},
-    "add": _plain("Add", "Or"),
-    "subtract": _plain("Sub"),
-    "multiply": _plain("Mul", "And"),
-    "divide": _plain("Div"),
-    "negative": _plain("Neg"),
     "maximum": _extreme("Max", "Or", "Greater"),
     "minimum": _extreme("Min", "And", "Less"),
-    "equal": _plain("Equal"),
-    "not_equal": lambda b, x, y: b("Not", b("Equal", x, y)),
-    "less": _plain("Less"),
-    "less_equal": _plain("LessOrEqual"),
-    "bitwise_and": _plain("BitwiseAnd", "And"),
-    "bitwise_or": _plain("BitwiseOr", "Or"),
-    "bitwise_xor": _plain("BitwiseXor", "Xor"),
     "bitwise_invert": _plain("BitwiseNot", "Not"),
     "bitwise_left_shift": _shift("LEFT"),
     "bitwise_right_shift": _shift("RIGHT"),
-    "where": Builder.where,
     "cast": cast,
-    "scale": lambda b, t, slope: b.where(b("Equal", t, 0), t, b("Mul", t, slope)),
-    "unscale": lambda b, t, slope: b.where(b("Equal", t, 0), t, b("Div", t, slope)),
-    "sign": _sign,
-    "copysign": _copysign,
-    "trunc": lambda b, x: b.where(b("Less", x, 0), b("Ceil", x), b("Floor", x)),
     "floor_divide": lambda b, x, y: _divide_down(b, x, y, False),
     "remainder": lambda b, x, y: _divide_down(b, x, y, True),
     "pow": _power,
@@ -178,3 +162,40 @@ RULES: dict[str, Rule] = {
     "atan2": _atan2,
     "sech_squared": _sech_squared,
 }
+
+_STEPS: dict[str, Rule] = {
+    **{name: _plain(name.capitalize()) for name in ("abs", "add", "ceil", "div", "floor", "neg", "sqrt", "sub")},
+    "mul": _plain("Mul", "And"),
+    "rint": _plain("Round"),
+    "trunc": lambda b, x: b.where(b("Less", x, 0), b("Ceil", x), b("Floor", x)),
+    "copysign": _copysign,
+    "and": _plain("BitwiseAnd", "And"),
+    "or": _plain("BitwiseOr", "Or"),
+    "xor": _plain("BitwiseXor", "Xor"),
+    "lt": _plain("Less"),
+    "le": _plain("LessOrEqual"),
+    "eq": _plain("Equal"),
+    "ne": lambda b, x, y: b("Not", b("Equal", x, y)),
+    "select": Builder.where,
+}
+
+
+def _by_loop_form(b: Builder, op: Elementwise, node: Node, wires: Sequence[Wire]) -> Wire:
+    operands = [Expr("load", (), x.dtype.widened, (None, n)) for n, x in enumerate(node.inputs)]
+    done, root = dict(zip(operands, wires, strict=True)), op.formula(*operands)
+    for step in expr.walk([root]):
+        if step.op == "const":
+            done[step] = b.number(expr.value_of(step).item(), carrier(step.dtype))
+        elif step.op in _STEPS:
+            result = _STEPS[step.op](b, *map(done.__getitem__, step.args))
+            done[step] = result if step is root else b.carried(result, step.dtype)
+        elif step not in done:
+            raise Unimplemented(op.name)
+    return done[root]
+
+
+def written(b: Builder, node: Node, wires: Sequence[Wire]) -> Wire | None:
+    """The node's result, not yet wrapped or rounded to its dtype. None if the node is not elementwise."""
+    if node.op.name in _RULES:
+        return _RULES[node.op.name](b, *wires, **node.attrs)
+    return _by_loop_form(b, node.op, node, wires) if isinstance(node.op, Elementwise) else None

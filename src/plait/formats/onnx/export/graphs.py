@@ -54,9 +54,8 @@ class Writer:
             if isinstance(fill, Poly):
                 return [(b.carried(b.number(fill, dtypes.int64), dtype), ())]
             return [(b.number(scalar_array(fill, dtype).item(), carrier(dtype)), ())]
-        if name in elementwise.RULES:
-            result = b.carried(elementwise.RULES[name](b, *wires, **node.attrs), node.outputs[0].dtype)
-            return [(result, broadcast_shapes(*[shape for _, shape in inputs]))]
+        if result := elementwise.written(b, node, wires):
+            return [(b.carried(result, node.outputs[0].dtype), broadcast_shapes(*[shape for _, shape in inputs]))]
         if name == "place" and not inputs[0][1] and set(node.attrs["steps"]) == {1}:
             part = wires[1] if inputs[1][1] == node.inputs[1].shape else b.expand(wires[1], node.inputs[1].shape)
             return [(structure.pad(b, node, wires[0], part), node.outputs[0].shape)]
