@@ -133,3 +133,24 @@ def test_equal_forms_are_one_key():
     n, m = N.dim, M.dim
     assert {(n + m) * (n - m): "found"}[n * n - m * m] == "found"
     assert len({hash(factor * n + constant) for factor in (-2, -1, 1) for constant in (-2, -1, 0)}) == 9
+
+
+@pytest.mark.parametrize(
+    ("factor", "first", "second"),
+    [
+        (2, lambda z: z[::2], lambda z: z[1::2]),
+        (2, lambda z: z[2::2], lambda z: z[3::2]),
+        (2, lambda z: z[1:][::2], lambda z: z[:-1:2]),
+        (2, lambda z: z[::-2], lambda z: z[-2::-2]),
+        (3, lambda z: z[1::3], lambda z: z[2::3]),
+        (1, lambda z: z[1::2], lambda z: z[: z.shape[0] // 2]),
+    ],
+)
+def test_slices_that_are_always_as_long_as_each_other_can_meet(factor, first, second):
+    def difference(xp, x):
+        z = xp.concat([x * x + n for n in range(factor)])
+        return first(z) - second(z)
+
+    g = pt.function(lambda x: difference(pt, x), signature=[pt.Spec(["n"], int)])
+    for x in map(np.arange, [0, 1, 2, 7]):
+        assert g(x).tolist() == difference(np, x).tolist()

@@ -462,10 +462,28 @@ def _floor_divide(a: Dim, b: Dim) -> Dim:
             return whole
         if not surely_at_most(0, rest):
             return Quotient(a, b).dim
+    if isinstance(b, int) and (by_cases := _divide_by_cases(rest, b)) is not None:
+        return whole + by_cases
     match list(terms(rest).items()):
         case [((Quotient() as inner,), 1)]:
             return whole + inner.left // (inner.right * b)
     return whole + Quotient(rest, b).dim
+
+
+def _divide_by_cases(a: Dim, b: int) -> Dim | None:
+    """`a // b` for a size that subtracts a minimum, as a slice's does: the greater of the quotients for its two sides.
+
+    `a` is already reduced, so that a quotient read from a file takes the same form as one that is worked out afresh.
+    """
+    pairs = [atom for atom in atoms(a) if isinstance(atom, Pair)]
+    if len(pairs) != 1 or not isinstance(inner := pairs[0], Least) or any(atom.varies for atom in unknowns(a)):
+        return None
+    if terms(a).get((inner,)) != b - 1:
+        return None
+    cases = [a - inner.dim * (b - 1) - side for side in (inner.left, inner.right)]
+    if any(factor < 0 and factor % b for case in cases for term, factor in terms(case).items() if term):
+        return None
+    return inner.dim + greatest(cases[0] // b, cases[1] // b)
 
 
 def row_major(shape: Shape) -> Shape:
