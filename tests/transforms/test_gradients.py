@@ -208,6 +208,41 @@ def test_ties_share_the_gradient_of_a_sort(run):
     assert run(lambda x: pt.jvp(pt.sort, [x], [weights])[1])(x[1]).tolist() == [32, 1, 12, 4, 5, 5]
 
 
+def _jacobian_of_top_k(row, k, largest):
+    """Each result moves with the mean of all the elements that equal it."""
+    chosen = (np.sort(row)[::-1] if largest else np.sort(row))[:k, None]
+    ties = (chosen == row) | (np.isnan(chosen) & np.isnan(row))
+    return ties / ties.sum(1, keepdims=True)
+
+
+@pytest.mark.parametrize(("k", "largest", "axis"), [(1, True, 1), (3, True, 0), (4, False, 1), (11, True, 0)])
+def test_ties_share_the_gradient_of_top_k(run, k, largest, axis):
+    rng = np.random.default_rng(k)
+    rows = rng.choice([-np.inf, -1, -0.0, 0.0, 2, 3, np.nan], (6, 14))
+    rows[0], rows[1] = rng.permutation(14), 1
+    tangents, cotangents = rng.standard_normal((6, 14)), rng.standard_normal((6, k))
+    jacobians = np.stack([_jacobian_of_top_k(row, k, largest) for row in rows])
+
+    def values(x):
+        return pt.moveaxis(pt.top_k(pt.moveaxis(x, 1, axis), k, axis, largest=largest).values, axis, 1)
+
+    def derivatives(x, t, ct):
+        mapped = pt.vmap(lambda row: pt.top_k(row, k, largest=largest).values)
+        return [(pt.jvp(fn, [x], [t])[1], pt.vjp(fn, x)[1](ct)[0]) for fn in (values, mapped)]
+
+    for forward, backward in run(derivatives)(rows, tangents, cotangents):
+        assert_allclose(forward, np.einsum("rkn,rn->rk", jacobians, tangents), atol=1e-12)
+        assert_allclose(backward, np.einsum("rkn,rk->rn", jacobians, cotangents), atol=1e-12)
+
+
+def test_a_saved_top_k_of_a_named_size_shares_its_gradient(tmp_path):
+    best = pt.function(lambda x: pt.top_k(x, 2).values, signature=[pt.Spec(["n"], pt.float16)])
+    pt.save(tmp_path / "best.plait", best)
+    model = pt.load(tmp_path / "best.plait")
+    gradient = pt.grad(lambda x: pt.sum(*model(x=x).values()))(A([1, 5, 1, 0], dtype=pt.float16))
+    assert gradient.tolist() == [0.5, 1, 0.5, 0]
+
+
 def test_assignments_into_a_tensor():
     def loss(x, y):
         z = x * x

@@ -15,7 +15,7 @@ from plait.array.tensor import Tensor
 from plait.base import dims, dtypes
 from plait.base.dims import Dim
 from plait.base.errors import InvalidArgument
-from plait.primitives import sorting
+from plait.primitives import sorting, ties
 
 _FEW = 5  # so many compiled passes over the elements beat a partial sort
 
@@ -66,4 +66,8 @@ def top_k(x: Tensor, /, k: int, axis: int = -1, *, largest: bool = True) -> TopK
         check(full((), length) >= k, f"the axis has fewer than {k} elements")
     is_few = largest and 0 < k <= _FEW and x.dtype.kind in dtypes.REAL
     indices = _greatest_in_turn(x, axis, k) if is_few else _order(x, axis, k, bool(largest))
-    return TopK(take_along_axis(x, indices, axis=axis), indices)
+    if not k or x.dtype.kind != "float":
+        return TopK(take_along_axis(x, indices, axis=axis), indices)
+    rows, places = (moveaxis(each, axis, -1)._value for each in (x, indices))
+    values = ties.gather_ranked(rows, *sorting.row_indices(places), axis=0)
+    return TopK(moveaxis(Tensor(values), -1, axis), indices)

@@ -15,6 +15,7 @@ from plait.primitives import (
     indexing,
     logic,
     reductions,
+    ties,
     transcendental,
     views,
 )
@@ -31,6 +32,7 @@ __all__ = [
     "indexing",
     "logic",
     "reductions",
+    "ties",
     "transcendental",
     "views",
 ]

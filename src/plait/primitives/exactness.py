@@ -10,7 +10,7 @@ from plait.base.loops import Loops, Source, Write, loop_over
 from plait.core.graph import Graph, Node
 from plait.core.op import Op
 from plait.core.spec import Spec
-from plait.primitives import assembly, casts, indexing, logic, reductions
+from plait.primitives import assembly, casts, indexing, logic, reductions, ties
 from plait.primitives.arithmetic import (
     absolute,
     add,
@@ -42,7 +42,7 @@ _ON_FLOATS = _ON_COMPLEX | {
     *(absolute, sign, sqrt, floor, ceil, trunc, round_even, maximum, minimum, floor_divide, remainder, nextafter),
     *(scale, unscale),
     *(logic.equal, logic.not_equal, logic.less, logic.less_equal, casts.cast, casts.bitcast, indexing.gather),
-    *(reductions.reduce_max, reductions.reduce_min),
+    *(reductions.reduce_max, reductions.reduce_min, ties.gather_ranked),
 }
 
 

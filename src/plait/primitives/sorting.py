@@ -5,20 +5,17 @@ from typing import Any
 
 import numpy as np
 
-from plait.base import dims, dtypes
+from plait.base import dtypes
 from plait.base.dims import Dim
 from plait.base.errors import InvalidArgument
 from plait.core.op import Op
 from plait.core.spec import Spec
 from plait.core.value import Value, full
-from plait.primitives import views
-from plait.primitives.assembly import concat
 from plait.primitives.batches import by_rows
-from plait.primitives.casts import as_dtype
 from plait.primitives.creation import positions
 from plait.primitives.families import Tangents, library, require_kind
 from plait.primitives.indexing import gather, scatter
-from plait.primitives.reductions import cumulative_sum
+from plait.primitives.ties import shared_among_ties
 
 _SHORT = 1024  # for fewer elements, NumPy's stable sort beats the ways round it
 
@@ -125,36 +122,22 @@ def _sort(x: np.ndarray) -> np.ndarray:
     return np.sort(wide, -1, kind="stable" if needs_care else None).astype(x.dtype, copy=False)
 
 
+def row_indices(places: Value) -> list[Value]:
+    """The indices with which `gather` takes, from each row, the elements at that row's `places`."""
+    return [*[positions(places.shape, axis, places) for axis in range(places.ndim - 1)], places]
+
+
 def _sources(x: Value) -> list[Value]:
     """Where each element of the sorted `x` came from."""
-    order = argsort(x, count=x.shape[-1], descending=False)
-    return [*[positions(x.shape, axis, x) for axis in range(x.ndim - 1)], order]
-
-
-def _shared_among_ties(terms: Value, ordered: Value) -> Value:
-    """Each term replaced by the mean of those at which `ordered` has the same value."""
-    axis, length = ordered.ndim - 1, ordered.shape[-1]
-    places, wide = positions(ordered.shape, axis, ordered), ordered.dtype.widened
-    rows = [positions(ordered.shape, each, ordered) for each in range(axis)]
-    before = concat(
-        *[views.sliced(ordered, axis, 0, n) for n in (dims.least(length, 1), dims.greatest(length - 1, 0))], axis=axis
-    )
-    is_tied = ordered.eq(before) | (ordered.ne(ordered) & before.ne(before)) | places.eq(0)
-    runs = [*rows, cumulative_sum(as_dtype(~is_tied, dtypes.int64), axis=axis)]
-    zeros = full(ordered.spec.with_dtype(wide), 0)
-    totals, counts = (
-        gather(scatter(zeros, each, *runs, axis=0, mode="add"), *runs, axis=0)
-        for each in (as_dtype(terms, wide), zeros.like(1))
-    )
-    return as_dtype(totals / counts, terms.dtype)
+    return row_indices(argsort(x, count=x.shape[-1], descending=False))
 
 
 def _sort_jvp(tangents: Sequence[Value], inputs: Sequence[Value], output: Value) -> Value:
-    return _shared_among_ties(gather(tangents[0], *_sources(inputs[0]), axis=0), output)
+    return shared_among_ties(gather(tangents[0], *_sources(inputs[0]), axis=0), output)
 
 
 def _sort_vjp(cotangent: Value, inputs: Sequence[Value], output: Value, wanted: Sequence[bool]) -> Tangents:
-    shared = _shared_among_ties(cotangent, output)
+    shared = shared_among_ties(cotangent, output)
     return [scatter(full(cotangent.spec, 0), shared, *_sources(inputs[0]), axis=0, mode="set")]
 
 

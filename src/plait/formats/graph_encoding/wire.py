@@ -137,6 +137,7 @@ _ATTRIBUTES: dict[str, dict[str, Any]] = {name: {} for name in _WITHOUT_ATTRIBUT
     "fold": _WINDOWS | _SHAPE,
     "full": {"fill": bool | int | float | bytes | Complex | SizeAt, "shape": Shape, "dtype": DTypeNamed},
     "gather": _AXIS,
+    "gather_ranked": _AXIS,
     "iota": _SHAPE | _AXIS,
     "irfft": {"length": Size} | _NORM,
     "place": _REGION,

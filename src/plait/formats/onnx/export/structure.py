@@ -83,6 +83,10 @@ def _gathered(b: Builder, x: Wire, rank: int, indices: Sequence[Wire], index_ran
     return _transposed(b, picked, inverse_order(to_the_front(index_rank, rank - len(indices) + index_rank)))
 
 
+def _gather(b: Builder, node: Node, x: Wire, *at: Wire, axis: int) -> Wire:
+    return _gathered(b, x, node.inputs[0].ndim, at, node.inputs[1].ndim, axis)
+
+
 def _scatter(b: Builder, node: Node, x: Wire, updates: Wire, *indices: Wire, axis: int, mode: str) -> Wire:
     whole, part, index = (value.spec for value in node.inputs[:3])
     places = _gathered(b, _numbered(b, whole.shape), whole.ndim, indices, index.ndim, axis)
@@ -148,7 +152,8 @@ RULES: dict[str, Rule] = {
     "fold": _fold,
     "concat": lambda b, node, *parts, axis: b("Concat", *parts, axis=axis),
     "place": _place,
-    "gather": lambda b, node, x, *at, axis: _gathered(b, x, node.inputs[0].ndim, at, node.inputs[1].ndim, axis),
+    "gather": _gather,
+    "gather_ranked": _gather,
     "scatter": _scatter,
     "dot": lambda b, node, x, y: b("MatMul", x, y),
     **{f"reduce_{kind.lower()}": _reducing(kind) for kind in ("Sum", "Prod", "Max", "Min")},
