@@ -198,3 +198,34 @@ def test_soft_placement(executor, run):
     assert [(w.category, "TPU:3" in str(w.message)) for w in caught] == [(pt.PlacementWarning, n) for n in (1, 0)]
     with pt.Context(), pytest.raises(Unimplemented, match="no exp"):
         pt.exp(pt.zeros(1, device=pt.register_device(NoExp())))
+
+
+TRANSFORMS = {
+    "vjp": lambda fn, x: pt.vjp(fn, x)[0],
+    "jvp": lambda fn, x: pt.jvp(fn, [x], [x])[0],
+    "vmap": lambda fn, x: pt.vmap(lambda _: fn(x), out_axes=None)(x),
+    "function": lambda fn, x: pt.function(fn)(x),
+}
+
+
+@pytest.mark.parametrize("transform", TRANSFORMS.values(), ids=TRANSFORMS)
+@RUNS
+@pytest.mark.parametrize("is_parallel", [False, True])
+def test_a_variable_is_read_on_its_own_device_after_an_assignment(ctx, both, transform, run, is_parallel):
+    v = pt.Variable(pt.zeros(2), device=both if is_parallel else "CPU:0")
+    assign = run(lambda x: v.assign(x))
+
+    def step(x):
+        assign(x)
+        assert v.read().device is v.device
+        return v * 2
+
+    result = transform(step, pt.ones(2, device="CPU:1"))
+    assert result.device is v.device
+    assert [part.tolist() for part in (both.unpack(result) if is_parallel else [result])][-1] == [2, 2]
+
+
+def test_a_gradient_flows_through_a_variable_on_another_device(ctx):
+    v = pt.Variable(pt.zeros(2))
+    gradient = pt.grad(lambda x: (v.assign(x), pt.sum(v * v))[1])(pt.asarray([1.0, 2.0], device="CPU:1"))
+    assert gradient.tolist() == [2, 4]

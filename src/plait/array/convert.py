@@ -18,7 +18,7 @@ from plait.core import context, dispatch, scope
 from plait.core.handler import Device
 from plait.core.scope import PLAIN, SITE, current
 from plait.core.spec import Spec
-from plait.core.value import Value, full
+from plait.core.value import Value, full, moved_to
 from plait.primitives import casts, creation, views
 
 Operand: TypeAlias = Any
@@ -215,18 +215,6 @@ def host_values(x: Tensor, name: str) -> np.ndarray:
 def adopted(array: np.ndarray, like: Tensor) -> Tensor:
     """An array that nothing else holds, as a tensor beside `like`. Unlike `asarray`, this need not copy it."""
     return Tensor(like.device.from_numpy(np.asarray(array, order="C")))
-
-
-def moved_to(value: Value, device: Device | None) -> Value:
-    if device is None or value.spec.device is device:
-        return value
-    if dispatch.transform_for([value]) is not None:
-        with scope.changed(device=device, placement="silent"):
-            return casts.cast(value, dtype=value.dtype)
-    executor, source = scope.current().executor, value.spec.device
-    if executor and source and value.handler is not source and not source.wraps:
-        return executor.transfer(value, device)
-    return device.receive(value)
 
 
 def _holds_tensors(obj: Any) -> bool:

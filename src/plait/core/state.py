@@ -11,8 +11,8 @@ import numpy as np
 
 from plait.base.errors import FailedPrecondition, InvalidArgument
 from plait.base.forking import hold_during_fork
-from plait.core import scope
-from plait.core.value import Value
+from plait.core import context, scope
+from plait.core.value import Value, moved_to
 
 if TYPE_CHECKING:
     from plait.core.executor import Executor
@@ -108,11 +108,21 @@ class Frame:
 
     def read(self, cell: Cell) -> Value:
         if cell in self.written:
-            return self.written[cell]
+            return _as_stored(self.written[cell], cell)
         return self.bound[cell] if cell in self.bound else self.read_outside(cell)
 
     def read_outside(self, cell: Cell) -> Value:
         return cell.latest() if self.parent is None else self.parent.read(cell)
+
+
+def _as_stored(value: Value, cell: Cell) -> Value:
+    """A value that was written behind a frame, on the device where the variable will hold it."""
+    source, home = value.spec.device, cell.spec.device
+    if source is home or home is None or (source or context.default_device()) is home.at_home():
+        return value
+    if source and source.wraps and (source.group or scope.current().trace):
+        return value  # only storing can make one value of parts, and a user's device gets its graph whole
+    return moved_to(value, home.at_home())
 
 
 def fetch(value: Value) -> np.ndarray:

@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any
 from plait.base.builtin import allocator
 from plait.base.dims import Shape
 from plait.base.dtypes import DType
-from plait.core import dispatch
+from plait.core import dispatch, scope
 
 if TYPE_CHECKING:
-    from plait.core.handler import Handler
+    from plait.core.handler import Device, Handler
     from plait.core.op import Op
     from plait.core.spec import Spec
 
@@ -81,3 +81,16 @@ def full(spec: "Spec", fill: complex) -> Value:
     """A value of that spec with `fill` in every element."""
     attrs = {"fill": fill, "shape": spec.shape, "dtype": spec.dtype}
     return dispatch.execute(PRIMITIVES["full"], (), attrs, near=spec.device)[0]
+
+
+def moved_to(value: Value, device: "Device | None") -> Value:
+    """The value on that device, by a step that transforms and executors see."""
+    if device is None or value.spec.device is device:
+        return value
+    if dispatch.transform_for([value]) is not None:
+        with scope.changed(device=device, placement="silent"):
+            return PRIMITIVES["cast"](value, dtype=value.dtype)
+    executor, source = scope.current().executor, value.spec.device
+    if executor and source and value.handler is not source and not source.wraps:
+        return executor.transfer(value, device)
+    return device.receive(value)

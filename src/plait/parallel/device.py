@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from plait.array import tree
-from plait.array.convert import Operand, as_axis, as_tensor, located, moved_to
+from plait.array.convert import Operand, as_axis, as_tensor, located
 from plait.array.tensor import Tensor
 from plait.array.variable import Variable
 from plait.base import dims
@@ -21,7 +21,7 @@ from plait.core.handler import Attrs
 from plait.core.op import Op
 from plait.core.op_graphs import OpGraphs
 from plait.core.pieces import with_sizes
-from plait.core.value import Value
+from plait.core.value import Value, moved_to
 from plait.parallel import packing
 from plait.parallel.meeting import Meeting
 from plait.parallel.share import Share, has_collectives
