@@ -3,14 +3,17 @@ import signal
 from concurrent import futures
 from functools import reduce
 from itertools import cycle
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from cluster.workers import PATIENCE, after, in_thread, spin
 
 import plait as pt
+from plait.cluster.net import link
 from plait.cluster.net.channel import Channel
-from plait.cluster.net.messages import Call
+from plait.cluster.net.messages import Call, Failure
+from plait.cluster.remote import together
 
 
 def everything(parts):
@@ -171,3 +174,28 @@ def test_a_member_that_is_lost_in_the_middle_of_a_large_sum_is_named(fault, erro
             while True:
                 pt.all_reduce(x)
         assert group.unpack(x)[0].numpy().min() == 1
+
+
+def test_the_reply_of_one_member_does_not_put_off_the_deadline_of_a_silent_one(monkeypatch):
+    """On a clock of the test's own. One member answers after 14 s, and the other may be silent for 15."""
+    now = [0]
+
+    class Member:
+        name, address, silence, failure = "a member", "nowhere", 15, None
+
+        def __init__(self, answers_at):
+            self.link, self.channel, self.heard, self.waiters = self, self, 0, []
+            self.answers_at, self.slot = answers_at, []
+
+        def turn(self, listens=True):
+            if now[0] == self.answers_at:
+                self.heard, self.slot[:] = now[0], [SimpleNamespace(failure=None)]
+
+        def close(self, error):
+            self.failure = Failure.of(error)
+
+    for module in (link, together):
+        monkeypatch.setattr(module, "monotonic", lambda: now[0])
+    monkeypatch.setattr(link.channel, "wait", lambda *arguments: now.append(now.pop() + 1))
+    (error,) = together._outcomes({member: member.slot for member in (Member(14), Member(None))}, {})
+    assert isinstance(error, pt.errors.DeadlineExceeded) and now == [16]

@@ -109,6 +109,25 @@ def test_a_cancelled_move_is_tried_again(cluster):
     assert x.to_device(second).item() == 1
 
 
+def test_ctrl_c_just_after_a_move_is_queued_leaves_nobody_waiting(cluster, monkeypatch):
+    first, second, _ = cluster.cpus
+    x, queue = pt.ones(1, device=first), second.stream.queue
+
+    def queue_and_interrupt(request, **options):
+        queue(request, **options)
+        signal.raise_signal(signal.SIGINT)
+
+    with pt.Cancellation() as holding_up:  # so that the target comes to the move late
+        spin(pt.ones(1, device=second))
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(second.stream, "queue", queue_and_interrupt)
+        x.to_device(second)
+    gc.collect()
+    first.usage()  # by now it has freed what nothing holds
+    holding_up.cancel()
+    assert in_thread(lambda: x.to_device(second).item()).result(PATIENCE) == 1
+
+
 def test_a_function_is_sent_once_and_serves_every_batch_size(remote):
     f = pt.function(lambda x: pt.sum(x[1:] * 2, axis=0), signature=[pt.Spec(("batch", 2), pt.float32)])
     f(pt.asarray(M, device=remote)).numpy()

@@ -3,7 +3,6 @@
 Whoever waits does the reading, so a reply reaches its thread with no hand-over.
 """
 
-import _signal  # type: ignore[import-not-found]  # `signal` wraps each result in an enum, at ten times the cost
 import itertools
 import os
 import threading
@@ -18,6 +17,7 @@ import msgspec
 from plait.base.errors import DeadlineExceeded, Error, FailedPrecondition, Unavailable
 from plait.cluster.keys import Key
 from plait.cluster.net import channel, messages, transport
+from plait.cluster.net.interrupts import Interrupts
 from plait.cluster.net.messages import Failure, Hello, Message, Question, Reply, Welcome
 from plait.cluster.net.spinning import Spinner
 from plait.cluster.net.transport import Address
@@ -87,7 +87,7 @@ class Link:
 
     def flush(self) -> None:
         """Start the queued messages on their way."""
-        with _Interrupts():
+        with Interrupts():
             self.turn()
 
     def turn(self, listens: bool = True) -> None:
@@ -129,7 +129,7 @@ def drive(links: Sequence[Link], is_done: Callable[[], Any], started: float, spi
     Only the last link's replies wake this thread. Workers answer at about one time, and each wake-up slows them.
     """
     *others, last = [link.channel for link in links]
-    with _Interrupts() as interrupts:
+    with Interrupts() as interrupts:
         for link in links:
             link.waiters.append(None)
         try:
@@ -157,34 +157,6 @@ def drive(links: Sequence[Link], is_done: Callable[[], Any], started: float, spi
         finally:
             for link in links:
                 link.waiters.pop()
-
-
-class _Interrupts:
-    """Puts off Ctrl-C to a point between frames, so that it costs the user a wait and not every remote tensor."""
-
-    __slots__ = ("caught", "handler")
-
-    def __enter__(self) -> "_Interrupts":
-        self.caught: tuple[Any, ...] = ()
-        self.handler = _signal.getsignal(_signal.SIGINT)
-        if callable(self.handler) and threading.get_ident() == threading.main_thread().ident:
-            _signal.signal(_signal.SIGINT, self._catch)
-        else:
-            self.handler = None
-        return self
-
-    def _catch(self, *caught: Any) -> None:
-        self.caught = caught
-
-    def deliver(self) -> None:
-        if caught := self.caught:
-            self.caught = ()
-            self.handler(*caught)
-
-    def __exit__(self, *exception: object) -> None:
-        if self.handler is not None:
-            _signal.signal(_signal.SIGINT, self.handler)
-            self.deliver()
 
 
 def _disown() -> None:

@@ -13,6 +13,7 @@ from plait.base.errors import Error, ResourceExhausted, Unimplemented
 from plait.base.names import DeviceName
 from plait.cluster.net import frames
 from plait.cluster.net import messages as m
+from plait.cluster.net.interrupts import Interrupts
 from plait.cluster.remote import shared, together
 from plait.cluster.remote.program import Program, RemoteFunction
 from plait.cluster.remote.stream import Handle, Stream
@@ -60,9 +61,9 @@ class RemoteDevice(Device):
             ticket, copy = source.stream.new_handle(), target.new_handle()
             source.stream.queue(m.Offer(ticket.id, *source.stream.ids_of((handle,))))
             source.stream.flush()
-            with target.keeper.ordering():
+            with target.keeper.ordering(), Interrupts():  # the target would wait for ever for a dropped ticket
                 target.queue(m.Receive(copy.id, source.stream.peer, ticket.id, target.origin()), is_risky=True)
-            target.hold_for_transfer(ticket)
+                target.hold_for_transfer(ticket)
             target.flush()
             handle.copies[target] = copy, stamp
         return Value(value.spec.on(self), self, copy)
