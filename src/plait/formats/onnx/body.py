@@ -1,5 +1,6 @@
 """A graph or function of a file, checked and ready to run as ordinary Plait code."""
 
+import graphlib
 from collections import ChainMap
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -101,3 +102,20 @@ class Closure:
 
     def __call__(self, *inputs: Value) -> list[Value]:
         return self.body.run(inputs, self.around)
+
+
+def in_order(nodes: list[Node], given: set[str]) -> list[Node]:
+    """ONNX asks for an order in which they can run, but some writers keep none."""
+    makers: dict[str, int] = {}
+    for position, node in enumerate(nodes):
+        for name in filter(None, node.outputs):
+            if name in given or name in makers:
+                raise InvalidArgument(f"the graph defines {name!r} twice")
+            makers[name] = position
+    needs = {n: [makers[name] for name in node.reads if name in makers] for n, node in enumerate(nodes)}
+    if all(maker < n for n, before in needs.items() for maker in before):
+        return nodes
+    try:
+        return [nodes[n] for n in graphlib.TopologicalSorter(needs).static_order()]
+    except graphlib.CycleError as error:
+        raise InvalidArgument(f"the graph has a cycle through the {nodes[error.args[1][0]]}") from None

@@ -4,7 +4,6 @@ import graphlib
 import typing
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cache
 from typing import Any, Literal
 
 import onnx
@@ -14,13 +13,11 @@ from plait.base.cache import Cache
 from plait.base.dtypes import DType
 from plait.base.errors import DataLoss, InvalidArgument, ResourceExhausted, Unimplemented
 from plait.core.graph import MAX_NODES
-from plait.formats.onnx import tensors
-from plait.formats.onnx.body import Action, Body, Node
+from plait.formats.onnx import schemas, tensors
+from plait.formats.onnx.body import Action, Body, Node, in_order
 from plait.formats.onnx.operators import NEWEST_OPSET, OPERATORS, Operator, without_none
 from plait.formats.symbolic.values import Known, Value, tensor
 from plait.transforms.control.public import MAX_DEPTH
-
-OLDEST_OPSET = 9
 
 Attributes = Mapping[str, AttributeProto]
 FunctionKey = tuple[str, str, str]
@@ -136,7 +133,7 @@ class Parser:
                 nodes.append(self._node(proto, place))
             except Unimplemented as error:
                 self.lacks(error)
-        return Body(inputs, _in_order(nodes, {*inputs, *stored}), outputs, stored)
+        return Body(inputs, in_order(nodes, {*inputs, *stored}), outputs, stored)
 
     def _node(self, proto: NodeProto, place: _Place) -> Node:
         given = {}
@@ -153,7 +150,7 @@ class Parser:
         domain = _domain(proto.domain)
         if domain not in place.opsets:
             raise InvalidArgument(f"the operator {kind!r} is of the domain {domain!r}, which the file does not import")
-        schema = _schema(domain, kind, opset := place.opsets[domain])
+        schema = schemas.find(domain, kind, opset := place.opsets[domain])
         if (
             not schema.min_input <= len(proto.input)
             or len(inputs) > schema.max_input
@@ -171,19 +168,19 @@ class Parser:
                 except Unimplemented as error:
                     self.lacks(f"{kind} with {error}")
             return node(operator, attrs)
-        if version := _nearest(schema.function_opset_versions, opset):
+        if version := schemas.nearest(schema.function_opset_versions, opset):
             function = FunctionProto.FromString(schema.get_function_with_opset_version(version))
             return node(self._function(function, given, outputs, place), {})
-        if version := _nearest(schema.context_dependent_function_opset_versions, opset):
+        if version := schemas.nearest(schema.context_dependent_function_opset_versions, opset):
             whole = NodeProto(op_type=kind, domain=domain, input=inputs, output=outputs)
             for name, attribute in given.items():
                 whole.attribute.append(attribute)
                 whole.attribute[-1].name = name
             return node(_TypedCall(schema, version, whole, _Place(place.opsets, depth=place.depth), self.reader), {})
-        raise Unimplemented(f"the operator {_full_name(domain, kind)}")
+        raise Unimplemented(f"the operator {schemas.full_name(domain, kind)}")
 
     def _complete(self, schema: defs.OpSchema, given: Attributes) -> dict[str, AttributeProto]:
-        declared, result = _declared(schema), {}
+        declared, result = schemas.declared(schema), {}
         for name in given.keys() - declared.keys():
             self.lacks(f"{schema.name} with the attribute {name!r}")
         for name, (kind, is_required, default) in declared.items():
@@ -280,57 +277,8 @@ def _require_text(names: Iterable[object]) -> None:
             raise DataLoss(f"the name {name!r:.60} is garbled")
 
 
-def _nearest(versions: list[int], opset: int) -> int | None:
-    """Of the opsets in which a schema's body is written, the one to read."""
-    return max((version for version in versions if version <= opset), default=min(versions, default=None))
-
-
 def _trimmed(names: Iterable[str]) -> list[str]:
     result = list(names)
     while result and not result[-1]:
         result.pop()
     return result
-
-
-def _full_name(domain: str, kind: str) -> str:
-    return repr(f"{domain}.{kind}" if domain else kind)
-
-
-def _schema(domain: str, kind: str, opset: int) -> Any:
-    if not domain and opset > defs.onnx_opset_version():
-        raise Unimplemented(
-            f"opset {opset}, since the onnx package that is installed knows {defs.onnx_opset_version()}"
-        )
-    if not (0 < opset < 1 << 31 and defs.has(kind, opset, domain)):
-        raise Unimplemented(f"the operator {_full_name(domain, kind)}")
-    return _known_schema(domain, kind, opset)
-
-
-@cache
-def _known_schema(domain: str, kind: str, opset: int) -> Any:
-    schema = defs.get_schema(kind, opset, domain)
-    if not domain and schema.since_version < defs.get_schema(kind, max(opset, OLDEST_OPSET)).since_version:
-        raise Unimplemented(f"{kind} as it was before opset {OLDEST_OPSET}")
-    return schema
-
-
-@cache
-def _declared(schema: Any) -> dict[str, tuple[int, bool, AttributeProto]]:
-    return {name: (a.type.value, a.required, a.default_value) for name, a in schema.attributes.items()}
-
-
-def _in_order(nodes: list[Node], given: set[str]) -> list[Node]:
-    """ONNX asks for an order in which they can run, but some writers keep none."""
-    makers: dict[str, int] = {}
-    for position, node in enumerate(nodes):
-        for name in filter(None, node.outputs):
-            if name in given or name in makers:
-                raise InvalidArgument(f"the graph defines {name!r} twice")
-            makers[name] = position
-    needs = {n: [makers[name] for name in node.reads if name in makers] for n, node in enumerate(nodes)}
-    if all(maker < n for n, before in needs.items() for maker in before):
-        return nodes
-    try:
-        return [nodes[n] for n in graphlib.TopologicalSorter(needs).static_order()]
-    except graphlib.CycleError as error:
-        raise InvalidArgument(f"the graph has a cycle through the {nodes[error.args[1][0]]}") from None
