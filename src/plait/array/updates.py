@@ -9,13 +9,11 @@ from plait.array.manipulation import reshape
 from plait.array.tensor import Tensor
 from plait.base.dims import Shape
 from plait.base.errors import InvalidArgument
-from plait.base.ownership import ALONE, references
 from plait.core import dispatch
 from plait.core.handler import Handler
 from plait.core.op import Op
 from plait.core.value import Value
-from plait.devices.cpu import buffers
-from plait.devices.cpu.device import write_at
+from plait.devices.cpu.excerpts import overwrite_at
 from plait.primitives import assembly, indexing, views
 
 
@@ -82,12 +80,9 @@ def apply_update(old: Value, update: Update | HostUpdate, is_alone: bool) -> Val
     """The updated value. If nothing else holds `old`, that may be `old` itself, changed in place."""
     if isinstance(update, HostUpdate):
         key, new, host_key = update
-        array = old.payload
-        is_free = is_alone and old.handler is new.handler is old.spec.device and references(array) == ALONE + 1
-        if is_free and buffers.is_own(array):
-            if write_at(array, host_key, new.payload):
-                return old
-        elif (result := highest(old, new).put(old, host_key, new)) is not None:
+        if is_alone and overwrite_at(old, host_key, new):
+            return old
+        if (result := highest(old, new).put(old, host_key, new)) is not None:
             return result
         update, is_alone = _plan_primitive(Tensor(old), key, Tensor(new)), False  # which names any fault
     device = old.spec.device

@@ -21,7 +21,7 @@ from plait.primitives.reductions import reduce_sum
 from plait.transforms.control import build
 from plait.transforms.control.carries import settle
 from plait.transforms.rules import Flags, Pull, Tangents, chosen, derived, either, filled, parts, placed, present
-from plait.transforms.tape import Split
+from plait.transforms.split import Split
 
 Recorded = tuple[Sequence[Value], Pull]
 
