@@ -103,6 +103,9 @@ def elementwise(
         args = [cast_expr(source(index), source.dtype.widened) for source in sources]
         return cast_expr(formula.on(args, dtype.widened), dtype)
 
+    if not loop.__module__.startswith(("plait.base.", "plait.primitives.")):
+        element.__module__ = loop.__module__  # or the cache on disk, which hashes no other source, would miss an edit
+
     def pull(position: int, tangent: Value, inputs: Sequence[Value], output: Value) -> Value | None:
         partial = partials[position] if partials else None
         if partial is None:

@@ -1,7 +1,5 @@
 """Comparisons, bit operations and choice."""
 
-import operator
-
 import numpy as np
 
 from plait.base import dtypes
@@ -20,7 +18,7 @@ less = elementwise("less", ORDERED, np.less, Expr.__lt__, result=_to_bool)
 less_equal = elementwise("less_equal", ORDERED, np.less_equal, Expr.__le__, result=_to_bool)
 
 bitwise_and = elementwise("bitwise_and", BITWISE, np.bitwise_and, Expr.__and__)
-bitwise_or = elementwise("bitwise_or", BITWISE, np.bitwise_or, operator.or_)
+bitwise_or = elementwise("bitwise_or", BITWISE, np.bitwise_or, lambda a, b: a | b)
 bitwise_xor = elementwise("bitwise_xor", BITWISE, np.bitwise_xor, Expr.__xor__)
 bitwise_invert = elementwise("bitwise_invert", BITWISE, np.invert, Expr.__invert__)
 
