@@ -15,6 +15,12 @@ def hold_during_fork(holder: Callable[[], AbstractContextManager[Any]], outermos
     _holders.insert(0 if outermost else len(_holders), holder)
 
 
+def after_fork(repair: Callable[[], None]) -> None:
+    """Call `repair` in each forked child."""
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=repair)
+
+
 class ProcessLock(dict[int, threading.RLock]):
     """`with lock():`, for work that a child can simply do again. It gets a lock of its own, so a fork need not wait."""
 

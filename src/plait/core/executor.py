@@ -5,7 +5,6 @@ in place; if it fails, the handler becomes the error. So no short cut, which ask
 """
 
 import contextvars
-import os
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -16,6 +15,7 @@ from weakref import WeakSet
 import numpy as np
 
 from plait.base.errors import Cancelled, Error, FailedPrecondition, InvalidArgument, user_line
+from plait.base.forking import after_fork
 from plait.core import context, dispatch, scope
 from plait.core.cancellation import POLL_SECONDS, Cancellation
 from plait.core.graph import Graph
@@ -326,5 +326,4 @@ def _restart_all() -> None:
             executor._wake()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_restart_all)
+after_fork(_restart_all)

@@ -8,7 +8,7 @@ from typing import Any
 from weakref import WeakSet
 
 from plait.base.errors import InvalidArgument, Unimplemented
-from plait.base.forking import hold_during_fork
+from plait.base.forking import after_fork, hold_during_fork
 
 MAX_THREADS = 1024
 MIN_STACK_BYTES, MAX_STACK_BYTES = 1 << 19, 1 << 32  # compiled code keeps up to 64 KiB there, and LLVM recurses
@@ -108,5 +108,4 @@ def _forget_idle() -> None:
         threads._idle = []
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_idle)
+after_fork(_forget_idle)

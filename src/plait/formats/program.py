@@ -1,7 +1,5 @@
 """A model's code, and the graphs that are traced from it."""
 
-import os
-import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -14,6 +12,7 @@ from plait.base.cache import Cache
 from plait.base.dims import Bindings
 from plait.base.dtypes import DType
 from plait.base.errors import Error, FailedPrecondition, InvalidArgument
+from plait.base.forking import ProcessLock
 from plait.core import dispatch, scope
 from plait.core.graph import Graph
 from plait.core.handler import Device
@@ -64,15 +63,10 @@ class Code:
         self, fn: Callable[..., Mapping[str, Any]], inputs: Mapping[str, Spec | DType], outputs: Sequence[str]
     ) -> None:
         self.fn, self.inputs, self.outputs = fn, dict(inputs), list(outputs)
-        self._locks: dict[int, threading.RLock] = {}
+        self._lock = ProcessLock()
         self._general: Program | Error | None = None
         self._find_general: Callable[[], Program | Error] | None = None
         self._by_specs: Cache[tuple[Spec, ...], Program | Code] = Cache(MAX_TRACES)
-
-    @property
-    def _lock(self) -> "threading.RLock":
-        """One for each process, since a fork may come while another thread traces."""
-        return self._locks.setdefault(os.getpid(), threading.RLock())
 
     def adopt(self, find: Callable[[], Program | Error]) -> None:
         """Have `find` give what a trace for all sizes would, when that is first needed."""
@@ -81,7 +75,7 @@ class Code:
     def general(self) -> Program | Error:
         """The program for all sizes, or why there is none."""
         if self._general is None:
-            with self._lock:
+            with self._lock():
                 self._general = self._general or (self._find_general or self.trace_for_all_sizes)()
                 self._find_general = None
         return self._general
@@ -114,7 +108,7 @@ class Code:
             with suppress(InvalidArgument):  # it may have assumed more of the sizes than the code needs
                 general.graph.require_sizes(sizes)
                 return self._by_specs.put(specs, general)
-        with self._lock:
+        with self._lock():
             try:
                 return self._by_specs.get(specs) or self._by_specs.put(specs, self.trace(specs))
             except FailedPrecondition:

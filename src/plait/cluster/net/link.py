@@ -4,7 +4,6 @@ Whoever waits does the reading, so a reply reaches its thread with no hand-over.
 """
 
 import itertools
-import os
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -15,6 +14,7 @@ from weakref import WeakSet
 import msgspec
 
 from plait.base.errors import DeadlineExceeded, Error, FailedPrecondition, Unavailable
+from plait.base.forking import after_fork
 from plait.cluster.keys import Key
 from plait.cluster.net import channel, messages, transport
 from plait.cluster.net.interrupts import Interrupts
@@ -165,4 +165,4 @@ def _disown() -> None:
         link.close(FailedPrecondition(f"the connection to {link.name} belongs to the process that forked this one"))
 
 
-os.register_at_fork(after_in_child=_disown)
+after_fork(_disown)

@@ -4,9 +4,9 @@ import graphlib
 from collections import ChainMap
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any, Protocol
 
+from plait.base.cache import cached_property
 from plait.base.errors import Error, InvalidArgument, ResourceExhausted
 from plait.formats.symbolic.values import Known, Value
 

@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Callable
-from functools import cached_property
 
 import numpy as np
 import onnx
 from onnx import TensorProto, numpy_helper
 
 from plait.base import dtypes
+from plait.base.cache import cached_property
 from plait.base.dtypes import DType
 from plait.base.errors import DataLoss, ResourceExhausted, Unimplemented
 from plait.core.spec import Spec

@@ -9,10 +9,10 @@ import types
 import typing
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Annotated, Any, TypeAlias, TypeVar
 
 from plait.array.tensor import Tensor
+from plait.base.cache import cached_property
 from plait.formats.onnx import folding
 from plait.formats.symbolic import values
 from plait.formats.symbolic.values import Value
