@@ -194,3 +194,12 @@ def test_joining_many_tensors_compiles_nothing():
     stacked, joined = pt.stack(rows), pt.concat(rows)
     assert pt.context().cache_stats()["kernels"] <= before
     assert stacked.numpy()[:, 0].tolist() == joined.numpy()[::1000].tolist() == list(range(200))
+
+
+def test_the_namespace_describes_itself():
+    info = pt.__array_namespace_info__()
+    assert pt.zeros((1,) * info.capabilities()["max dimensions"]).ndim == 64
+    with pt.Context(default_float=pt.float64):
+        made = {"real floating": A(1.0), "complex floating": A(1j), "integral": A(1), "indexing": pt.argmax([1])}
+        assert info.default_dtypes() == {kind: x.dtype for kind, x in made.items()}
+        assert (info.default_device(), info.devices()[0]) == (A(1).device,) * 2

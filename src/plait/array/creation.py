@@ -37,6 +37,7 @@ from plait.core.spec import Spec
 from plait.core.value import Value
 from plait.devices.cpu.device import Cpu
 from plait.primitives import creation
+from plait.primitives.families import require_matrices
 
 _INT, _SHORT, _HALF = {int}, 1 << 20, 1 << 63
 _REALS, _DOUBLE = (int, float), Spec((), dtypes.float64)
@@ -198,8 +199,7 @@ def _eye(shape: Any, k: int, dtype: DType) -> Tensor:
 
 
 def _diagonal_number(x: Tensor) -> Tensor:
-    if x.ndim < 2:
-        raise InvalidArgument("a triangle needs at least two axes")
+    require_matrices(x)
     return narrow_positions(x.shape[-2:], 1, x) - narrow_positions(x.shape[-2:], 0, x)
 
 

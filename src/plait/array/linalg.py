@@ -21,6 +21,7 @@ from plait.base.errors import InvalidArgument
 from plait.core.op import Op
 from plait.primitives import decompositions
 from plait.primitives.complex_parts import real_dtype
+from plait.primitives.families import require_matrices
 
 __all__ = [
     "cholesky",
@@ -79,11 +80,6 @@ def _call(op: Op, x: Tensor, *rest: Tensor, **attrs: Any) -> list[Tensor]:
     return [astype(result, dtype) if result.dtype is dtype.widened else result for result in results]
 
 
-def _require_matrices(*tensors: Tensor) -> None:
-    if any(x.ndim < 2 for x in tensors):
-        raise InvalidArgument("a matrix needs at least two axes")
-
-
 @composite()
 def cholesky(x: Tensor, /, *, upper: bool = False) -> Tensor:
     """The lower triangular `L` for which `L @ conj(L).mT` is `x`, or its adjoint. Only that triangle is read."""
@@ -113,7 +109,7 @@ def solve(x1: Tensor, x2: Tensor, /) -> Tensor:
     """The `y` for which `x1 @ y` is `x2`. Leading axes broadcast, and `x2` is a vector only if it has one axis."""
     if x2.ndim == 1:
         return solve(x1, x2[:, None])[..., 0]
-    _require_matrices(x1, x2)
+    require_matrices(x1, x2)
     dtype, batch = inexact(result_type(x1, x2)), broadcast_shapes(x1.shape[:-2], x2.shape[:-2])
     if x1.ndim == 2 and batch:  # the matrix is factored once, for all the columns
         columns = moveaxis(x2, -2, 0)
@@ -170,7 +166,7 @@ def svdvals(x: Tensor, /) -> Tensor:
 
 def _tolerance(x: Tensor, rtol: Operand) -> Tensor:
     """For each matrix, the fraction of its greatest singular value up to which the others count as zero."""
-    _require_matrices(x)
+    require_matrices(x)
     dtype = real_dtype(inexact(x.dtype)).widened
     if rtol is None:
         return full(x.shape[:-2], dims.greatest(*x.shape[-2:]), dtype=dtype) * finfo(dtype).eps
@@ -193,7 +189,7 @@ def matrix_rank(x: Tensor, /, *, rtol: Operand = None) -> Tensor:
 @composite()
 def matrix_power(x: Tensor, n: int, /) -> Tensor:
     """The product of `n` copies of a square matrix, or of its inverse if `n` is negative."""
-    _require_matrices(x)
+    require_matrices(x)
     if x.shape[-2] != x.shape[-1]:
         raise InvalidArgument(f"the matrix must be square, not {x.shape[-2]} by {x.shape[-1]}")
     n = as_int(n, "the power")

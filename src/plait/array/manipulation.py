@@ -20,7 +20,7 @@ from plait.array.tensor import Tensor
 from plait.base import dims
 from plait.base.errors import InvalidArgument
 from plait.primitives import assembly, casts, views
-from plait.primitives.families import replaced
+from plait.primitives.families import replaced, require_matrices
 
 
 def reshape(x: Operand, /, shape: Any, *, copy: bool | None = None) -> Tensor:
@@ -48,8 +48,7 @@ def permute_dims(x: Tensor, /, axes: Sequence[int]) -> Tensor:
 @unary
 def matrix_transpose(x: Tensor, /) -> Tensor:
     """`x` with its last two axes swapped."""
-    if x.ndim < 2:
-        raise InvalidArgument("a matrix needs at least two axes")
+    require_matrices(x)
     return moveaxis(x, -1, -2)
 
 
@@ -142,8 +141,7 @@ def unstack(x: Tensor, /, *, axis: int = 0) -> tuple[Tensor, ...]:
 @composite()
 def diagonal(x: Tensor, /, *, offset: int = 0) -> Tensor:
     """A diagonal of each matrix: above the main one if `offset` is positive."""
-    if x.ndim < 2:
-        raise InvalidArgument("a matrix needs at least two axes")
+    require_matrices(x)
     return Tensor(views.diagonal(x._value, as_int(offset, "the offset")))
 
 

@@ -13,6 +13,7 @@ from plait.array.tensor import Tensor
 from plait.base import dtypes
 from plait.base.errors import InvalidArgument
 from plait.primitives.complex_parts import real_dtype
+from plait.primitives.families import require_matrices
 
 
 def _extreme(sizes: Tensor, axis: Any, keepdims: bool, sign: float) -> Tensor:
@@ -63,8 +64,7 @@ def matrix_norm(x: Tensor, /, *, keepdims: bool = False, ord: float | str = "fro
     """
     from plait.array.linalg import svdvals
 
-    if x.ndim < 2:
-        raise InvalidArgument("a matrix needs at least two axes")
+    require_matrices(x)
     if ord == "fro":
         norm = vector_norm(x, axis=(-2, -1))
     elif ord == "nuc":

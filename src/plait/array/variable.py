@@ -49,6 +49,13 @@ class Variable(Tensor):
             self.device.share(shared_name, self)
 
     @staticmethod
+    def _over(cell: Cell, trainable: bool) -> "Variable":
+        """A variable whose storage exists already."""
+        variable = Variable.__new__(Variable)
+        variable._cell, variable.trainable = cell, trainable
+        return variable
+
+    @staticmethod
     def lookup(shared_name: str, device: Any = None) -> "Variable":
         """The variable that was made on that device with that `shared_name`."""
         holder = (dispatch.place([]) or context.default_device()) if device is None else context.context().find(device)

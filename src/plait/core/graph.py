@@ -3,7 +3,7 @@
 import dataclasses
 import os
 import struct
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -48,6 +48,16 @@ class Node:
     @property
     def has_effect(self) -> bool:
         return self.op.has_effect or (bool(self.attrs) and any(graph.has_effect for graph in self.subgraphs))
+
+    def attrs_with(self, change: "Callable[[Graph], Graph]") -> dict[str, Any]:
+        """Its attributes, with each graph among them changed."""
+
+        def changed(attr: Any) -> Any:
+            if isinstance(attr, tuple):
+                return tuple(map(changed, attr))
+            return change(attr) if isinstance(attr, Graph) else attr
+
+        return {name: changed(attr) for name, attr in self.attrs.items()}
 
     def key(self) -> Hashable:
         """Equal for nodes that compute the same thing."""

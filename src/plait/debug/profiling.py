@@ -46,8 +46,7 @@ class Profile(Observer):
         return self._record(op.name, device, inputs, lambda: (self.below(device).execute(op, inputs, attrs), []))
 
     def call(self, device: Device, graph: Graph, inputs: Sequence[Value]) -> Values:
-        is_function = any(node.line for node in graph.nodes)  # the graph of one op has no lines
-        if is_function and self.below(device) is device and isinstance(device, Cpu) and can_compile(graph):
+        if graph.has_lines and self.below(device) is device and isinstance(device, Cpu) and can_compile(graph):
             from plait.debug.kernel_times import Timed  # loads LLVM
 
             timed = derived(graph, Timed, device)

@@ -97,9 +97,7 @@ class Model(Module):
         """The name, and this model's variable, for one that its program reads."""
         if (name := self._names.get(cell)) is not None:
             return name, self.variables[name]
-        outsider = Variable.__new__(Variable)
-        outsider._cell, outsider.trainable = cell, False
-        return None, outsider
+        return None, Variable._over(cell, False)
 
     def to_device(self, device: Any) -> Self:
         """A model that runs on that device, with its own copy of the variables there."""
@@ -157,9 +155,7 @@ class Model(Module):
 
 def variable_of(device: Device, array: np.ndarray, trainable: bool) -> Variable:
     """A variable that takes over an array which nothing else holds, where `Variable` would copy it."""
-    variable = Variable.__new__(Variable)
-    variable._cell, variable.trainable = Cell(device.from_numpy(array)), trainable
-    return variable
+    return Variable._over(Cell(device.from_numpy(array)), trainable)
 
 
 class _Shared(dict[Cell, str]):

@@ -5,8 +5,8 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from plait.base.errors import Error, FailedPrecondition, InvalidArgument, Unimplemented
-from plait.core import scope
+from plait.base.errors import FailedPrecondition, InvalidArgument, Unimplemented
+from plait.formats.calls import FileCall
 from plait.formats.model import Model
 from plait.formats.storage import Location
 
@@ -18,7 +18,7 @@ def load(path: Location, **options: Any) -> Model:
 
     The `options` are those of TensorFlow's formats.
     """
-    with _Call("load", path):
+    with FileCall("load", path):
         if (name := format_of(path)) != "tensorflow" and options:
             raise InvalidArgument(f"this format takes no options, such as {next(iter(options))}")
         return format_module(name).load(path, **options)
@@ -32,7 +32,7 @@ def save(path: Location, fn: Callable[..., Any], /, *examples: Any) -> None:
     """
     from plait.formats.capture import as_model  # loading a model should not wait for it
 
-    with _Call("save", path):
+    with FileCall("save", path):
         if (name := format_of(path)) == "tensorflow":
             raise Unimplemented("Plait writes no folder, .pb or .pbtxt; give a name that ends in .plait or .onnx")
         format_module(name).save(path, as_model(fn, examples))
@@ -44,21 +44,6 @@ def format_of(path: Location) -> str:
         raise InvalidArgument("that is neither a path nor a URL")
     is_folder = os.path.isdir(os.path.expanduser(path))
     return "tensorflow" if is_folder else _BY_SUFFIX.get(os.path.splitext(path)[1].lower(), "saved")
-
-
-class _Call:
-    """Makes errors name the user's line and the file, unless they point into the function that is being saved."""
-
-    def __init__(self, name: str, path: Location) -> None:
-        self.text = f"{name}({path!s:.500})"
-
-    def __enter__(self) -> None:
-        if scope.current().trace is not None:
-            raise FailedPrecondition("a compiled call cannot use files; do this outside pt.function").at(self.text)
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if isinstance(error, Error) and error.reason is None:
-            error.at(self.text)
 
 
 def format_module(name: str) -> Any:

@@ -61,9 +61,7 @@ class ParallelDevice(Device):
         if not isinstance(parts, list | tuple):
             raise InvalidArgument("the parts must be a list")
         if parts and all(isinstance(part, Variable) for part in parts):
-            packed = Variable.__new__(Variable)
-            packed._cell, packed.trainable = packing.PackedCell([x._cell for x in parts], self), parts[0].trainable
-            return packed
+            return Variable._over(packing.PackedCell([x._cell for x in parts], self), parts[0].trainable)
         with scope.changed(device=None):
             return Tensor(packing.pack(*[as_tensor(part)._value for part in parts], group=self))
 

@@ -21,18 +21,13 @@ def rewrite(graph: Graph, rule: Rule) -> Graph:
     tensors, or gives None to keep the node.
     """
 
-    def rewritten(attr: Any) -> Any:
-        if isinstance(attr, tuple):
-            return tuple(map(rewritten, attr))
-        return rewrite(attr, rule) if isinstance(attr, Graph) else attr
-
     def replay(*inputs: Value) -> list[Value]:
         known = dict(zip(graph.inputs, inputs, strict=True))
         for node in graph.nodes:
             with scope.blaming(node.line):
                 given = rule(graph, node, lambda value: Tensor(known[value]))
                 if given is None:
-                    attrs = {name: rewritten(attr) for name, attr in node.attrs.items()}
+                    attrs = node.attrs_with(lambda inner: rewrite(inner, rule))
                     results = dispatch.execute(node.op, [known[value] for value in node.inputs], attrs)
                 else:
                     results = tuple(x._value for x in tree.leaves(given))

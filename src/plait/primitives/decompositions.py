@@ -16,7 +16,7 @@ from plait.primitives.assembly import concat
 from plait.primitives.casts import as_dtype
 from plait.primitives.complex_parts import complex_dtype, real, real_dtype
 from plait.primitives.dot import dot
-from plait.primitives.families import Tangents, add_all, library
+from plait.primitives.families import Tangents, add_all, library, require_matrices
 from plait.primitives.logic import where
 from plait.primitives.matrices import (
     adjoint,
@@ -38,8 +38,7 @@ Values = Sequence[Value]
 def _matrices(a: Spec) -> Spec:
     if a.dtype.kind not in dtypes.INEXACT or a.dtype.is_half:
         raise InvalidArgument(f"it takes float32, float64 or complex tensors, not {a.dtype}")
-    if a.ndim < 2:
-        raise InvalidArgument("a matrix needs at least two axes")
+    require_matrices(a)
     return a
 
 

@@ -193,5 +193,10 @@ def require_axes(spec: Spec, axes: Sequence[int]) -> None:
         raise InvalidArgument(f"{tuple(axes)} are not distinct axes of a tensor with {spec.ndim}")
 
 
+def require_matrices(*operands: Any) -> None:
+    if any(operand.ndim < 2 for operand in operands):
+        raise InvalidArgument("a matrix needs at least two axes")
+
+
 def replaced(items: Shape, axis: int, item: Dim) -> Shape:
     return (*items[:axis], item, *items[axis + 1 :])

@@ -9,10 +9,11 @@ from plait.array.convert import SCALARS, asarray
 from plait.array.tensor import Tensor
 from plait.array.variable import Variable
 from plait.base import dtypes
-from plait.base.errors import DataLoss, Error, FailedPrecondition, InvalidArgument
+from plait.base.errors import DataLoss, Error, InvalidArgument
 from plait.core import context, scope, state
 from plait.core.value import Value
 from plait.formats import storage
+from plait.formats.calls import FileCall
 from plait.formats.checkpoint import encoding, safetensors
 from plait.formats.checkpoint.opening import Decoder, opened
 from plait.formats.storage import Location
@@ -22,7 +23,7 @@ _LONE_NAME = "tensor"
 
 def save(path: Location, tree: Any) -> None:
     """Write the tensors, NumPy arrays, numbers and strings of a tree. An interrupted save keeps the old file."""
-    with _Call("save", path):
+    with _Call("checkpoint.save", path):
         leaves = _named_leaves(tree)
         with state.holding({x._cell for x in leaves.values() if isinstance(x, Variable)}):  # all from one step
             contents = {id(leaf): _contents(name, leaf) for name, leaf in leaves.items()}
@@ -36,7 +37,7 @@ def save(path: Location, tree: Any) -> None:
 
 def load(path: Location) -> dict[str, Tensor]:
     """The tensors of a checkpoint, of any safetensors file or of a TensorFlow checkpoint, by name."""
-    with _Call("load", path), opened(path) as decoder:
+    with _Call("checkpoint.load", path), opened(path) as decoder:
         device = scope.current().device or context.default_device()
         values = {source: device.from_numpy(decoder.read(source)) for source in dict.fromkeys(decoder.sources.values())}
         return {name: Tensor(values[source]) for name, source in decoder.sources.items()}
@@ -47,7 +48,7 @@ def restore(path: Location, tree: Any, *, partial: bool = False) -> None:
 
     Names, shapes and dtypes must match. With `partial`, the file may hold more than the tree does.
     """
-    with _Call("restore", path), opened(path) as decoder:
+    with _Call("checkpoint.restore", path), opened(path) as decoder:
         places = _places(tree)
         _require_same_names(places, decoder.sources, partial)
         updates = [(tensor, _saved_value(decoder, tensor, names)) for tensor, names in places]
@@ -57,15 +58,8 @@ def restore(path: Location, tree: Any, *, partial: bool = False) -> None:
             tensor._rebind(value)
 
 
-class _Call:
-    """Makes errors name the user's line and the file."""
-
-    def __init__(self, name: str, path: Location) -> None:
-        self.text = f"checkpoint.{name}({path!s:.500})"
-
-    def __enter__(self) -> None:
-        if scope.current().trace is not None:
-            raise FailedPrecondition("a compiled call cannot use files; do this outside pt.function").at(self.text)
+class _Call(FileCall):
+    """No user's function runs inside it, so every error is the call's own."""
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if isinstance(error, DataLoss):

@@ -3,7 +3,6 @@
 import dataclasses
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 from plait.base import dtypes
 from plait.base.dims import Dim
@@ -166,16 +165,10 @@ def scan(
 
 def _silenced(graph: Graph) -> Graph:
     """The graph without the checks and prints that its results do not need."""
-
-    def inside(attr: Any) -> Any:
-        if isinstance(attr, tuple):
-            return tuple(map(inside, attr))
-        return derived(attr, _silenced) if isinstance(attr, Graph) else attr
-
     live, kept = set(graph.outputs), []
     for node in reversed(graph.nodes):
         if not live.isdisjoint(node.outputs):
-            attrs = {key: inside(attr) for key, attr in node.attrs.items()}
+            attrs = node.attrs_with(lambda inner: derived(inner, _silenced))
             if isinstance(rules := attrs.get("rules"), tuple):  # a custom backward rule has not run yet
                 attrs["rules"] = rules[0], node.attrs["rules"][1]
             kept.append(dataclasses.replace(node, attrs=attrs))
