@@ -25,7 +25,7 @@ bench: .venv/peers.ready
 
 bench-all: .venv/peers.ready
 	$(BIN)/python -m benchmarks --suite all
-	for each in sweep gpt2 devices remote models keras_models startup; do $(MAKE) bench ONLY=$$each || exit; done
+	for each in sweep shapes gpt2 devices remote models keras_models startup; do $(MAKE) bench ONLY=$$each || exit; done
 
 # Needs an NVIDIA GPU, and for the benchmarks CUDA builds of PyTorch and JAX.
 test-gpu: .venv/dev.ready .venv/gpu.ready .venv/peers.ready

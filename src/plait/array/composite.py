@@ -5,14 +5,16 @@ handler whole: a device can then run it as one kernel, and autodiff can record i
 """
 
 import functools
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple, TypeAlias, TypeVar, cast
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from types import NoneType
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar, cast
 
 import numpy as np
 
 from plait.array.convert import SCALARS, as_tensor, operands, scalar_beside
 from plait.array.tensor import Tensor, blank_tensor
-from plait.base.cache import Cache
+from plait.base.cache import Cache, cached_property
+from plait.base.dims import Dim
 from plait.base.dtypes import DType
 from plait.base.errors import Error, FailedPrecondition, InvalidArgument, ResourceExhausted
 from plait.base.watching import unwatched
@@ -24,12 +26,17 @@ from plait.core.scope import PLAIN, SITE, current
 from plait.core.spec import Spec
 from plait.core.trace import trace
 from plait.core.value import Value, blank_value
+from plait.devices.cpu.device import Cpu
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 PUBLIC_OPS: dict[str, Callable[..., Any]] = {}
 
+if TYPE_CHECKING:
+    from plait.array.families import Families
+
 _PLANS = 512  # for each op
+_FEW_TRACES = 4
 _OWN_KEYS, _PLAIN_OPTIONS = frozenset({int, type(None)}), frozenset({bool, str, DType})
 _DATA, _SEQUENCES, _BY_TEXT = (Tensor, np.ndarray), (tuple, list), (float, complex, np.generic)
 
@@ -86,8 +93,12 @@ class Composite:
                 elif may_queue and (queued := active.executor.submit_short_cut(direct, values, spec)) is not None:
                     return Tensor(queued)
             exact = key if active.context is None else (key, active.context.default_float)
+            traced = self.traces.get(exact)
+            if traced is None and len(self.traces) >= _FEW_TRACES and (traced := self._of_family(exact, values, run)):
+                results = top.call(traced.graph, values) if top else dispatch.call(traced.graph, values)
+                return traced.pack(list(map(Tensor, results))) if traced.pack else Tensor(results[0])
             try:
-                traced = self.traces.get(exact) or self.traces.put(exact, _trace(self.name, run, values))
+                traced = traced or self.traces.put(exact, _trace(self.name, run, [value.spec for value in values]))
             except (FailedPrecondition, InvalidArgument) as error:  # perhaps no one graph serves
                 if not all(value.spec.is_static for value in values):
                     holder: Any = dispatch.place(values)
@@ -113,6 +124,24 @@ class Composite:
             raise self.blame(error, values) from None
         except MemoryError as error:
             raise self.blame(ResourceExhausted(str(error)), values) from None
+
+    def _of_family(self, key: Any, values: Sequence[Value], run: Any) -> _Traced | None:
+        active, is_taped = current(), False
+        if not (self.is_built_in and active.is_direct() and type(active.device) in (NoneType, Cpu)):
+            return None
+        for value in values:
+            if type(handler := value.handler) is not Cpu:
+                if not handler.takes_family(value):
+                    return None
+                is_taped = True
+        parts = key if type(key) is tuple else (key,)
+        return self.families.find(parts, is_taped, functools.partial(_trace, self.name, run))
+
+    @cached_property
+    def families(self) -> "Families":
+        from plait.array.families import Families  # most programs never need it
+
+        return Families()
 
     def _keep_short_cut(
         self, key: Hashable, traced: _Traced, values: Sequence[Value], results: Sequence[Value]
@@ -154,16 +183,17 @@ def _packing(direct: Callable[..., Any], device: Handler, specs: list[Spec], pac
     return run
 
 
-def _trace(name: str, run: Callable[[list[Tensor]], Any], values: Sequence[Value]) -> _Traced:
+def _trace(name: str, run: Callable[..., Any], specs: Sequence[Spec], numbers: Iterable[Dim] = ()) -> _Traced:
+    """Any `numbers` stand in for the ints among the options."""
     packs: list[Any] = []
 
     def on_values(*inputs: Value) -> list[Value]:
-        result = run([Tensor(value) for value in inputs])
+        result = run([Tensor(value) for value in inputs], *numbers)
         packs.append(None if isinstance(result, Tensor) else getattr(type(result), "_make", type(result)))
         return [tensor._value for tensor in (result if packs[0] else [result])]
 
     with scope.changed(device=None, placement="silent"):  # the caller's scope places the graph as a whole
-        graph, constants = trace(on_values, [value.spec for value in values], records_lines=False)
+        graph, constants = trace(on_values, specs, records_lines=False)
     return _Traced(graph.replace(name=name), constants, packs[0])
 
 
@@ -274,11 +304,13 @@ def composite(tensors: int = 1) -> Callable[[F], F]:
     return decorate
 
 
-def _refilled(fn: Any, tensors: int, args: Sequence[Any], kwargs: dict[str, Any], inputs: list[Tensor]) -> Any:
-    """Call the function with `inputs` in place of the tensors among its arguments."""
-    rest = iter(inputs)
-    given = [next(rest) if n < tensors else _refill(arg, rest) for n, arg in enumerate(args)]
-    return fn(*given, **{name: _refill(arg, rest) for name, arg in kwargs.items()})
+def _refilled(
+    fn: Any, tensors: int, args: Sequence[Any], kwargs: dict[str, Any], inputs: list[Tensor], *numbers: Dim
+) -> Any:
+    """Call the function with `inputs` in place of the tensors among its arguments, and any `numbers` for the ints."""
+    rest, ints = iter(inputs), iter(numbers)
+    given = [next(rest) if n < tensors else _refill(arg, rest, ints) for n, arg in enumerate(args)]
+    return fn(*given, **{name: _refill(arg, rest, ints) for name, arg in kwargs.items()})
 
 
 def _describe(arg: Any, values: list[Value]) -> Any:
@@ -299,7 +331,9 @@ def _describe(arg: Any, values: list[Value]) -> Any:
     return type(arg), repr(arg) if isinstance(arg, _BY_TEXT) else arg
 
 
-def _refill(arg: Any, tensors: Any) -> Any:
+def _refill(arg: Any, tensors: Any, ints: Any) -> Any:
+    if type(arg) is int:
+        return next(ints, arg)
     if isinstance(arg, _DATA):
         return next(tensors)
-    return tuple(_refill(item, tensors) for item in arg) if isinstance(arg, _SEQUENCES) else arg
+    return tuple(_refill(item, tensors, ints) for item in arg) if isinstance(arg, _SEQUENCES) else arg

@@ -4,7 +4,6 @@ import functools
 import sys
 from collections import OrderedDict
 from collections.abc import Hashable
-from contextlib import suppress
 from typing import TYPE_CHECKING, Any, TypeVar
 from weakref import WeakValueDictionary
 
@@ -26,9 +25,11 @@ class Cache(OrderedDict[K, V]):
 
     def put(self, key: K, value: V) -> V:
         self[key] = value
-        with suppress(KeyError):  # another thread cleared it
+        try:
             while len(self) > self.limit:
                 self.popitem(last=False)
+        except KeyError:  # another thread cleared it
+            pass
         return value
 
 

@@ -5,6 +5,9 @@ from functools import lru_cache
 from types import CodeType, FunctionType
 from typing import Any
 
+from plait.base import dims
+from plait.base.dims import Atom, Dim, Shape
+
 
 @lru_cache(maxsize=512)
 def compiled(text: str) -> CodeType:
@@ -18,6 +21,8 @@ class Source:
     def __init__(self, **names: Any) -> None:
         self.lines: list[str] = []
         self.names = names
+        self.sizes: dict[Atom, str] = {}
+        """The variable that holds the value of each symbol, quotient and minimum."""
 
     def name(self, value: object) -> str:
         name = f"_{len(self.names)}"
@@ -26,6 +31,31 @@ class Source:
 
     def add(self, *lines: str, indent: int = 0) -> None:
         self.lines.extend("    " * indent + line for line in lines)
+
+    def let(self, symbol: Atom, variable: str) -> str:
+        return self.sizes.setdefault(symbol, variable)
+
+    def read_sizes(self, given: Iterable[str], shapes: Iterable[Shape]) -> None:
+        """Take each symbol from the first of the `given` expressions whose shape has it as a size."""
+        for actual, shape in zip(given, shapes, strict=True):
+            for axis, size in enumerate(shape):
+                for symbol in dims.unknowns(size):
+                    if symbol not in self.sizes and size == symbol.dim:
+                        self.add(f"{self.let(symbol, f'n{len(self.sizes)}')} = {actual}[{axis}]")
+
+    def size(self, dim: Dim) -> str:
+        """An expression for it, which is good from here on."""
+        if isinstance(dim, int):
+            return str(dim)
+        terms = [[*map(self._factor, term), *[str(n)] * (n != 1 or not term)] for term, n in dim.terms.items()]
+        return f"({' + '.join(map(' * '.join, terms))})"
+
+    def _factor(self, atom: Atom) -> str:
+        if isinstance(atom, dims.Pair) and atom not in self.sizes:
+            left, right = self.size(atom.left), self.size(atom.right)
+            value = f"min({left}, {right})" if isinstance(atom, dims.Least) else f"{right} and {left} // {right}"
+            self.add(f"{self.let(atom, f'n{len(self.sizes)}')} = {value}")
+        return self.sizes[atom]
 
     def build(self, parameters: Iterable[str], code_of: Callable[[str], CodeType] = compiled) -> Callable[..., Any]:
         code = code_of("\n    ".join([f"def generated({', '.join(parameters)}):", *self.lines]))

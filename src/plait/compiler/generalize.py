@@ -7,20 +7,24 @@ right; a poor one just makes a graph that no other shape shares.
 import itertools
 import math
 from collections.abc import Hashable, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 
+from plait.base import dims
 from plait.base.cache import Cache
-from plait.base.dims import Dim, Shape, Symbol
+from plait.base.codegen import Source, tuple_of
+from plait.base.dims import Atom, Dim, Poly, Shape, Symbol
 from plait.base.errors import Error
 from plait.compiler.simplify import simplify
 from plait.core.graph import Graph, Node, attr_key
 from plait.core.value import Value
+from plait.primitives.assembly import concat, place
 from plait.primitives.creation import full, scalar_array
 from plait.primitives.views import broadcast
 
 _MAX_NODES = 128
-_LEAST_SIZE = 4
+LEAST_SIZE = 4
 _WIDEST_BORDER = 8
 _LONG, _ROUND = 64, 8
 _USUAL_NUMBERS = (0, 0.5, 1, 2, math.inf)
@@ -46,19 +50,16 @@ def generalize(graph: Graph) -> tuple[Graph, list[np.ndarray]]:
         general.verify()
     except Error:
         general = graph
-    key = _structure(general)
+    key = structure(general)
     return _shared.get(key) or _shared.put(key, general), numbers
 
 
 def _is_parameter(node: Node) -> bool:
     """Whether it gives a number that another call may well choose differently, such as a rate or a count."""
-    if (
-        node.op is not full
-        or node.attrs["dtype"].kind != "float"
-        or type(fill := node.attrs["fill"]) not in (int, float)
-    ):
+    if node.op is not full or node.attrs["dtype"].kind != "float":
         return False
-    return fill == fill and abs(fill) not in _USUAL_NUMBERS
+    kind = type(fill := node.attrs["fill"])
+    return kind is Poly or (kind in (int, float) and fill == fill and abs(fill) not in _USUAL_NUMBERS)
 
 
 def _with_numbers_as_inputs(graph: Graph) -> tuple[Graph, list[np.ndarray]]:
@@ -99,39 +100,61 @@ def general_strides(strides: Sequence[int], shape: Shape, general: Shape) -> Sha
     return tuple(result)
 
 
-def _with_symbols(graph: Graph) -> Graph:
-    shapes = [value.shape for value in graph.inputs]
-    widths = {shape[-1] for shape in shapes if _has_fixed_width(shape)}
-    sizes = [int(size) for size in dict.fromkeys(size for shape in shapes for size in shape) if size not in widths]
-    symbols = {
-        size: Symbol(f"n{number}", 3 << size.bit_length() - 2).dim
-        for number, size in enumerate(size for size in sizes if size >= _LEAST_SIZE)
-    }
+_Form: TypeAlias = tuple[int, tuple[int, ...], int]
+"""A factor, the numbers of the symbols that it multiplies, and what is added to that."""
 
-    def general(size: Dim) -> Dim:
+
+class _Sizes:
+    """Which of the sizes in the inputs' shapes become symbols, and what other numbers are in terms of those."""
+
+    def __init__(self, shapes: Sequence[Any]) -> None:
+        widths = {shape[-1] for shape in shapes if _has_fixed_width(shape)}
+        self.given: dict[int, None] = {size: None for shape in shapes for size in shape}
+        self.varying = [size for size in self.given if size >= LEAST_SIZE and size not in widths]
+        self.likely = tuple([3 << size.bit_length() - 2 for size in self.varying])
+
+    def of_size(self, size: int) -> _Form:
         """A size that no input has is taken for one of theirs with a border, or a product as a reshape makes."""
-        if size in symbols or size in widths or size in sizes:
-            return symbols.get(int(size), size)
-        for known, symbol in symbols.items():
-            if _near(int(size), known):
-                return symbol + (size - known)
-        factors: Dim = 1
-        for known, symbol in symbols.items():
+        if size in self.given:
+            return (1, (self.varying.index(size),), 0) if size in self.varying else (0, (), size)
+        if form := self._bordered(size):
+            return form
+        factors = []
+        for number, known in enumerate(self.varying):
             if size != 0 and size % known == 0:
-                size, factors = size // known, factors * symbol
-        return size * factors
+                size //= known
+                factors.append(number)
+        return size, tuple(factors), 0
+
+    def of_fill(self, fill: int) -> _Form:
+        """An int constant may follow a size too, as the offset of a causal mask does."""
+        return (fill >= _LONG and self._bordered(fill)) or (0, (), fill)
+
+    def _bordered(self, size: int) -> _Form | None:
+        return next(((1, (n,), size - known) for n, known in enumerate(self.varying) if _near(size, known)), None)
+
+    def dim(self, form: _Form) -> Dim:
+        factor, numbers, rest = form
+        return dims.product(Symbol(f"n{n}", self.likely[n]).dim for n in numbers) * factor + rest
+
+
+def _is_int_fill(node: Node) -> bool:
+    return node.op is full and node.outputs[0].dtype.kind == "int" and type(node.attrs["fill"]) in (int, Poly)
+
+
+def _with_symbols(graph: Graph) -> Graph:
+    sizes = _Sizes([value.shape for value in graph.inputs])
 
     def shaped(shape: Shape) -> Shape:
-        return tuple(map(general, shape))
+        return tuple(sizes.dim(sizes.of_size(int(size))) for size in shape)
 
     renamed = {value: Value(value.spec.with_shape(shaped(value.shape)), value.handler) for value in graph.inputs}
     nodes = []
     for node in graph.nodes:
         inputs = tuple(renamed[value] for value in node.inputs)
         attrs = {name: shaped(attr) if name == "shape" else attr for name, attr in node.attrs.items()}
-        fill = node.attrs["fill"] if node.op is full and node.outputs[0].dtype.kind == "int" else None
-        if type(fill) is int and fill >= _LONG:  # such as the offset of a causal mask
-            attrs["fill"] = next((size + (fill - known) for known, size in symbols.items() if _near(fill, known)), fill)
+        if _is_int_fill(node):
+            attrs["fill"] = sizes.dim(sizes.of_fill(node.attrs["fill"]))
         specs = node.op.unpacked(node.op.infer(*[value.spec for value in inputs], **attrs))
         outputs = tuple(
             Value(spec.on(old.spec.device), old.handler) for spec, old in zip(specs, node.outputs, strict=True)
@@ -142,8 +165,59 @@ def _with_symbols(graph: Graph) -> Graph:
     return Graph(inputs, tuple(nodes), outputs)
 
 
-def _structure(graph: Graph) -> Hashable:
+def structure(graph: Graph) -> Hashable:
     values = [*graph.inputs, *[value for node in graph.nodes for value in node.outputs]]
     number = {value: position for position, value in enumerate(values)}.__getitem__
     nodes = tuple((n.op, attr_key(tuple(n.attrs.items())), n.line, *map(number, n.inputs)) for n in graph.nodes)
     return tuple(value.spec.on(None) for value in graph.inputs), nodes, tuple(map(number, graph.outputs))
+
+
+class Likeness:
+    """Tells the sizes at which a graph with symbols would get the same general graph, without making that."""
+
+    def __init__(self, graph: Graph, symbols: Sequence[Atom]) -> None:
+        simple = simplify(graph)
+        nodes, source = [*graph.nodes, *simple.nodes], Source()
+        self._numbers = [node.attrs for node in simple.nodes if _is_parameter(node)]
+        sizes = [size for value in graph.inputs for size in value.shape]
+        sizes += [size for node in nodes for size in node.attrs.get("shape", ())]
+        fills = [node.attrs["fill"] for node in nodes if _is_int_fill(node)]
+        others = [
+            attr
+            for node in nodes
+            for name, attr in node.attrs.items()
+            if name != "shape" and not (_is_int_fill(node) or _is_parameter(node))
+        ]
+        fixed = [item for attr in others for item in (attr if type(attr) is tuple else [attr]) if type(item) is Poly]
+        if len(graph.nodes) > _MAX_NODES or not _simplifies_alike(graph, simple):
+            fixed, self._numbers = [symbol.dim for symbol in symbols], []
+        parameters = [source.let(symbol, f"n{number}") for number, symbol in enumerate(symbols)]
+        numbers = [attrs["fill"] for attrs in self._numbers if type(attrs["fill"]) is Poly]
+        shapes = tuple_of(tuple_of(map(source.size, value.shape)) for value in graph.inputs)
+        groups = [dict.fromkeys(sizes), dict.fromkeys(fills), dict.fromkeys(fixed), numbers]
+        source.add(f"return {shapes}, {', '.join(tuple_of(map(source.size, group)) for group in groups)}")
+        self._evaluate = source.build(parameters)
+        self._varying = [(n, attrs["dtype"]) for n, attrs in enumerate(self._numbers) if type(attrs["fill"]) is Poly]
+
+    def of(self, values: Sequence[int]) -> tuple[Hashable, dict[int, np.ndarray]]:
+        """A key for these values of the symbols; and by position, those of `generalize`'s numbers that follow them."""
+        shapes, sizes, fills, fixed, numbers = self._evaluate(*values)
+        known = _Sizes(shapes)
+        key = known.likely, fixed, *map(known.of_size, sizes), *map(known.of_fill, fills)
+        return key, {n: scalar_array(number, dtype) for (n, dtype), number in zip(self._varying, numbers, strict=True)}
+
+    def explains(self, numbers: Sequence[np.ndarray], varying: dict[int, np.ndarray]) -> bool:
+        """Whether these numbers from `generalize` serve other sizes. They do not if two met by chance, and merged."""
+        return not varying or (len(numbers) == len(self._numbers) and all(numbers[n] == x for n, x in varying.items()))
+
+
+def _simplifies_alike(graph: Graph, simple: Graph) -> bool:
+    """Given sizes, `simplify` would also fold arithmetic on them, and cut up paddings and joins."""
+    constants: set[Value] = set()
+    for node in simple.nodes:
+        if (node.op is full or (node.op.is_view and node.inputs)) and constants.issuperset(node.inputs):
+            constants.update(node.outputs)
+        elif node.op.is_elementwise and constants.issuperset(node.inputs):
+            return False
+    ops = [node.op for node in graph.nodes]
+    return place not in ops and ops.count(concat) < 2

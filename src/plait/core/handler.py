@@ -59,6 +59,10 @@ class Handler:
         """Whether a derivative is being taken through the value."""
         return False
 
+    def takes_family(self, value: Value) -> bool:
+        """Whether a graph of `array/families.py` gives the same bits here as one that was traced for the value."""
+        return False
+
     def payload_of(self, value: Value) -> Any:
         """What a user's device wrapped, or None."""
         return None

@@ -25,9 +25,8 @@ class Spec(Interned):
     __slots__ = ("device", "dtype", "is_static", "shape", "size")
 
     def __new__(cls, shape: Iterable[Dim | str], dtype: Any, device: "Device | None" = None) -> "Spec":
-        if type(shape) is not tuple or not _INT.issuperset(map(type, shape)):
-            shape = tuple(map(_as_dim, shape))
-        return _find(shape, dtype if type(dtype) is DType else as_dtype(dtype), device)
+        sizes: Any = shape if type(shape) is tuple and _INT.issuperset(map(type, shape)) else tuple(map(_as_dim, shape))
+        return _find(sizes, dtype if type(dtype) is DType else as_dtype(dtype), device)
 
     def _build(self, shape: Shape, dtype: DType, device: "Device | None") -> None:
         if len(shape) > MAX_RANK:

@@ -16,7 +16,8 @@ from plait.core.handler import Attrs, Device, Values
 from plait.core.op import Op
 from plait.core.value import Value
 from plait.debug.observer import Observer
-from plait.devices.cpu.device import Cpu, can_compile
+from plait.devices.cpu.device import Cpu
+from plait.devices.cpu.work import can_compile
 from plait.transforms.rules import derived
 
 

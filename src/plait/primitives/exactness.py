@@ -5,7 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from plait.base import dtypes
+from plait.base import dims, dtypes
+from plait.base.dims import Bindings
 from plait.base.loops import Loops, Source, Write, loop_over
 from plait.core.graph import Graph, Node
 from plait.core.op import Op
@@ -35,7 +36,7 @@ from plait.primitives.division import floor_divide, remainder
 from plait.primitives.reductions import reduce_sum
 from plait.primitives.transcendental import nextafter
 
-_SHORT, _ZERO = 256, np.zeros(())
+SHORT_SUM, _ZERO = 256, np.zeros(())
 
 _ON_COMPLEX = {add, subtract, negative, multiply, divide, stop_gradient, logic.where, assembly.concat, assembly.place}
 _ON_FLOATS = _ON_COMPLEX | {
@@ -46,29 +47,26 @@ _ON_FLOATS = _ON_COMPLEX | {
 }
 
 
-def _is_exact(node: Node) -> bool:
+def is_exact(node: Node) -> bool:
     """Apart from which NaN it gives."""
     op, kinds = node.op, {value.dtype.kind for value in (*node.inputs, *node.outputs)}
     if kinds <= dtypes.BITWISE:
         return bool(op.element or op.loops or op.checks)
+    if op is _sum_in_order:
+        return True
     return "string" not in kinds and (op.is_view or op in (_ON_COMPLEX if "complex" in kinds else _ON_FLOATS))
 
 
-def can_be_exact(node: Node) -> bool:
-    return _is_exact(node) or _is_short_sum(node)
+def float_sums(graph: Graph) -> list[Node]:
+    return [node for node in graph.nodes if node.op is reduce_sum and node.inputs[0].dtype.kind == "float"]
 
 
-def made_exact(graph: Graph) -> Graph:
-    """For a graph whose nodes all can be. A short sum is exact once the order of its terms is fixed."""
-    if not any(map(_is_short_sum, graph.nodes)):
+def with_exact_sums(graph: Graph, sizes: Bindings) -> Graph:
+    """A short sum is exact once the order of its terms is fixed. `sizes` has the values of the graph's symbols."""
+    short = {node for node in float_sums(graph) if 0 < dims.substitute(node.inputs[0].spec.size, sizes) <= SHORT_SUM}
+    if not short:
         return graph
-    return graph.replace(
-        nodes=[replace(node, op=_sum_in_order) if _is_short_sum(node) else node for node in graph.nodes]
-    )
-
-
-def _is_short_sum(node: Node) -> bool:
-    return node.op is reduce_sum and (x := node.inputs[0].spec).dtype.kind == "float" and 0 < x.size <= _SHORT
+    return graph.replace(nodes=[replace(node, op=_sum_in_order) if node in short else node for node in graph.nodes])
 
 
 def _bind_sum(x: Spec | np.ndarray, axes: tuple[int, ...]) -> Callable[[np.ndarray], np.ndarray]:
@@ -77,10 +75,15 @@ def _bind_sum(x: Spec | np.ndarray, axes: tuple[int, ...]) -> Callable[[np.ndarr
         dtypes.as_dtype(x.dtype),
         np.add.accumulate,
     )
-    order, shape = (*kept, *sorted(axes)), (*[x.shape[axis] for axis in kept], -1)
-    narrow = cast.bound(Spec((), dtypes.float64), dtype=dtype)
-    # A sum starts from 0.0, so it is never -0.0.
-    return lambda x: narrow(np.asarray(accumulate(x.transpose(order).reshape(shape), -1, _ZERO.dtype)[..., -1] + _ZERO))
+    order, rank, narrow = (*kept, *sorted(axes)), len(kept), cast.bound(Spec((), dtypes.float64), dtype=dtype)
+
+    def run(x: np.ndarray) -> np.ndarray:
+        lined = x.transpose(order)
+        rows = lined if len(axes) == 1 else lined.reshape(*lined.shape[:rank], -1)
+        # A sum starts from 0.0, so it is never -0.0.
+        return narrow(np.asarray(accumulate(rows, -1, _ZERO.dtype)[..., -1] + _ZERO))
+
+    return run
 
 
 def _sum_loops(x: Source, axes: tuple[int, ...]) -> Loops:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from plait.array.families import HUGE_PRODUCT
 from plait.base import dims
 from plait.base.cache import Cache
 from plait.base.errors import Unimplemented
@@ -14,7 +15,7 @@ from plait.primitives.dot import dot
 from plait.transforms.rules import Flags, Tangents, chosen, derived, is_seen, placed, present
 from plait.transforms.sums import accumulating
 
-_SHALLOW, _HUGE = 256, 1 << 20
+_SHALLOW = 256
 
 
 class _Joint:
@@ -64,7 +65,7 @@ def _is_wide(node: Node) -> bool:
     if node.op is not dot or dims.estimate(node.inputs[0].shape[-1]) > _SHALLOW:
         return False
     size, *operands = (dims.estimate(value.spec.size) for value in (*node.outputs, *node.inputs))
-    return size >= max(_HUGE, 4 * sum(operands))
+    return size >= max(HUGE_PRODUCT, 4 * sum(operands))
 
 
 class Split:

@@ -2,29 +2,23 @@
 
 from collections import Counter
 
-from plait.base.cache import Cache
-from plait.core import dispatch, scope
+from plait.array.elementwise import add
+from plait.array.tensor import Tensor
+from plait.core import scope
 from plait.core.graph import Graph, Node
-from plait.core.spec import Spec
 from plait.core.trace import trace
 from plait.core.value import Value
 from plait.primitives.casts import as_dtype
 from plait.primitives.indexing import scatter
 from plait.transforms.rules import Flags, chosen, parts, placed
 
-_adders: Cache[Spec, Graph] = Cache(512)
-
 
 def added(total: Value, term: Value) -> Value:
-    """`total + term`. Eagerly it is a graph, since every handler has a short cut for one that it has seen."""
+    """`total + term`. Eagerly it is the public op, which has short cuts."""
     spec = total.spec
     if term.spec is not spec or not spec.is_static or scope.current().trace is not None:
         return total + term
-    if (adder := _adders.get(spec)) is None:
-        with scope.changed(device=None, placement="silent"):
-            graph = trace(lambda a, b: [a + b], [spec, spec], records_lines=False)[0]
-        adder = _adders.put(spec, graph.replace(name="add"))
-    return dispatch.call(adder, (total, term))[0]
+    return add(Tensor(total), Tensor(term))._value
 
 
 def accumulating(graph: Graph, flags: Flags) -> Graph:

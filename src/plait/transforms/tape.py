@@ -177,6 +177,9 @@ class Tape(Transform):
     def is_differentiated(self, value: Value) -> bool:
         return self.is_open or value.payload.handler.is_differentiated(value.payload)
 
+    def takes_family(self, value: Value) -> bool:
+        return value.payload.handler.takes_family(value.payload)
+
     def to_numpy(self, value: Value) -> np.ndarray:
         return value.payload.handler.to_numpy(value.payload)
 

@@ -15,7 +15,7 @@ from plait.core.handler import Executable, Values
 from plait.core.scope import current
 from plait.core.spec import Spec
 from plait.core.value import Value
-from plait.devices.cpu.device import LARGE_WORK
+from plait.devices.cpu.work import LARGE_WORK
 from plait.formats import graph_encoding
 from plait.primitives.assembly import place
 from plait.primitives.indexing import scatter

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
 from itertools import repeat
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -18,7 +18,7 @@ from plait.base.ownership import ALONE, references
 from plait.compiler.generalize import generalize
 from plait.core.context import LOCAL, Context, default_context
 from plait.core.derived import forget_derived
-from plait.core.graph import Graph, Node
+from plait.core.graph import Graph
 from plait.core.handler import Attrs, Device, Executable, Lowered, Values
 from plait.core.op import Op
 from plait.core.op_graphs import OpGraphs
@@ -26,15 +26,12 @@ from plait.core.scope import current
 from plait.core.spec import Spec
 from plait.core.value import Value, blank_value
 from plait.devices.cpu import buffers, hot, reference
-from plait.primitives.arithmetic import divide, multiply
-from plait.primitives.assembly import concat, place
-from plait.primitives.creation import full
-from plait.primitives.dot import dot
-from plait.primitives.views import slice_
+from plait.devices.cpu.work import LARGE_WORK, can_compile, work_of, work_of_graph
 
-LARGE_WORK = 1 << 16
-"""From this many additions' worth, an eager op is compiled."""
-_STENCIL_REACH = 2
+if TYPE_CHECKING:
+    from plait.devices.cpu.any_size import AnySize
+    from plait.devices.cpu.layouts import OnPayloads
+
 _PLAIN_ATTRS = frozenset({bool, int, float, str, tuple, dtypes.DType})
 
 
@@ -112,7 +109,7 @@ class Cpu(Device):
 
     def _plan(self, op: Op, given: list[Spec], attrs: Attrs) -> tuple[list[Spec], bool]:
         specs = [spec.on(self) for spec in op.unpacked(op.infer(*given, **attrs))]
-        return specs, _work(op, given, specs, attrs) >= LARGE_WORK
+        return specs, dims.estimate(work_of(op, given, specs, attrs)) >= LARGE_WORK
 
     def overwrite(self, op: Op, inputs: Sequence[Value], attrs: Attrs) -> bool:
         array = inputs[0].payload
@@ -123,8 +120,11 @@ class Cpu(Device):
         return True
 
     def call(self, graph: Graph, inputs: Sequence[Value]) -> Values:
-        if not graph.is_static and not can_compile(graph):
-            return super().call(graph, inputs)
+        if not graph.is_static:
+            if family := self._any_size(graph):
+                return family.run(*inputs)
+            if not can_compile(graph):
+                return super().call(graph, inputs)
         derived, cores = graph.derived, current().cores
         if compiled := derived.get((self, Executable, cores)):  # so that the bits are the same
             arrays = compiled.run(*inputs, *[False] * len(compiled.reusable))
@@ -135,12 +135,24 @@ class Cpu(Device):
             return tuple(map(self.from_numpy, arrays))
         return tuple(map(Value, graph.result_specs(self), repeat(self), arrays))
 
+    def takes_family(self, value: Value) -> bool:
+        return True
+
+    def _any_size(self, graph: Graph) -> "AnySize | None":
+        if (key := (self, "any size", current().cores)) not in graph.derived:
+            from plait.devices.cpu.any_size import AnySize, is_of_family  # most programs never need it
+
+            graph.derived[key] = AnySize(self, graph) if is_of_family(graph) else None
+        return graph.derived.get(key)
+
     def prepare(self, graph: Graph) -> Callable[..., Any]:
         key = self, current().cores
         return graph.derived.get(key) or graph.derived.setdefault(key, self._runner(graph))
 
     def short_cut(self, graph: Graph) -> Callable[..., Values | None] | None:
-        if graph.has_lines or not graph.is_static or (self, Executable, current().cores) in graph.derived:
+        if not graph.is_static:
+            return family.run if (family := self._any_size(graph)) else None
+        if graph.has_lines or (self, Executable, current().cores) in graph.derived:
             return None  # `call` must see whether it has been compiled since
         source = Source(device=self, run=self.prepare(graph), blank=blank_value)
         inputs, outputs = (
@@ -155,17 +167,23 @@ class Cpu(Device):
         return source.build(inputs)
 
     def _runner(self, graph: Graph) -> Callable[..., Any]:
-        if not can_compile(graph) or (graph.is_static and not _is_large(graph)):
+        if not can_compile(graph) or (graph.is_static and dims.estimate(work_of_graph(graph)) < LARGE_WORK):
             return hot.compiled_when_hot(self, graph)
-        from plait.devices.cpu.layouts import OnPayloads, by_layout  # loads the compiler
+        from plait.devices.cpu.layouts import by_layout  # loads the compiler
 
         general, numbers = generalize(graph)
-        native = OnPayloads(self, general)
-        native = general.derived.setdefault(native.pool, native)
+        native = self.native_of(general)
         if not graph.is_static:
             return lambda *arrays: native.run(*arrays)
         specs = [value.spec for value in graph.inputs]
         return by_layout(len(specs), partial(native.code_for, specs), numbers)
+
+    def native_of(self, general: Graph) -> "OnPayloads":
+        """The code that all the eager ops of this general form share."""
+        from plait.devices.cpu.layouts import OnPayloads
+
+        native = OnPayloads(self, general)
+        return general.derived.setdefault(native.pool, native)
 
     def trim(self) -> None:
         if self.index == 0:  # the CPUs share code, so the first drops that of all
@@ -200,41 +218,6 @@ def write_at(array: np.ndarray, key: tuple[Any, ...], new: np.ndarray) -> bool:
     except (IndexError, TypeError, ValueError):
         return False
     return True
-
-
-def can_compile(graph: Graph) -> bool:
-    if (known := graph.derived.get(can_compile)) is None:
-        values = [*graph.inputs, *[value for node in graph.nodes for value in node.outputs]]
-        inner = [each for node in graph.nodes for each in node.subgraphs]
-        has_strings = any(value.dtype is dtypes.string for value in values)
-        known = graph.derived[can_compile] = not has_strings and all(map(can_compile, inner))
-    return known
-
-
-def _work(op: Op, inputs: Sequence[Spec], outputs: Sequence[Spec], attrs: Attrs) -> int:
-    """The NumPy work that compiling the op would save."""
-    if op.is_view or not (op.element or op.loops or op.work):
-        return 0
-    if op not in (dot, multiply, divide) and any(spec.dtype.kind == "complex" for spec in (*inputs, *outputs)):
-        return 0  # NumPy does these in one pass, with the parts side by side
-    return dims.estimate(op.work(*inputs, **attrs) if op.work else outputs[0].size)
-
-
-def _is_large(graph: Graph) -> bool:
-    return sum(_work_in(graph, node) for node in graph.nodes) >= LARGE_WORK
-
-
-def _work_in(graph: Graph, node: Node) -> int:
-    """Copies are left to NumPy where their offsets may vary, since each would be a compile of its own."""
-    makers = [graph.makers[value].op if value in graph.makers else None for value in node.inputs]
-    given, made = ([value.spec for value in side] for side in (node.inputs, node.outputs))
-    if node.op is concat and makers == [slice_, slice_]:  # a roll, unless to a neighbour or by half
-        head, tail = (int(spec.shape[node.attrs["axis"]]) for spec in given)
-        if min(head, tail) > _STENCIL_REACH and abs(head - tail) > 1:
-            return 0
-    if node.op is place and makers[0] is full and 8 * given[1].size > 7 * given[0].size:  # a thin border
-        return int(given[0].size)
-    return _work(node.op, given, made, node.attrs)
 
 
 def code_sizes() -> list[int]:

@@ -1,6 +1,7 @@
 """Calls compiled programs: allocates their results, and serves what they ask of Python."""
 
 import ctypes
+import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from itertools import starmap
@@ -8,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from plait.base import dims
+from plait.base import dims, dtypes
 from plait.base.cache import Cache
 from plait.base.codegen import Source, tuple_of
-from plait.base.dims import Atom, Shape
+from plait.base.dims import Atom, Dim, Shape
 from plait.base.errors import Error, Internal
 from plait.base.forking import ProcessLock
 from plait.base.ownership import ALONE, references
@@ -22,7 +23,7 @@ from plait.compiler.program import Raise
 from plait.core.graph import Graph, substitute_attr
 from plait.core.handler import Device, Executable
 from plait.core.scope import require_uncancelled
-from plait.core.spec import Spec
+from plait.core.spec import MAX_BYTES, Spec
 from plait.devices.cpu import buffers
 from plait.devices.cpu.pools import pool_for
 from plait.devices.cpu.reference import run_kernel
@@ -104,8 +105,8 @@ class Native(Executable):
             source.add(*[f"a{n} = v{n}.payload" for n in range(len(arrays))])
         wanted = [value.spec for value in self.computed]
         if symbols:
-            source.names["layout"] = partial(_layout, Cache(256), graph, symbols, tuple(wanted), arena_bytes)
-            source.add(f"sizes, wanted = layout({', '.join(f'{a}.shape' for a in arrays)})")
+            source.names["layouts"] = _Layouts(graph, symbols, wanted, arena_bytes)
+            source.add(f"sizes, wanted = layouts[{tuple_of(f'{a}.shape' for a in arrays)}]")
         arenas = [Spec((arena_bytes,), np.uint8) if isinstance(arena_bytes, int) else None] * (arena_bytes != 0)
         results = [f"r{n}" for n in range(len(wanted) + len(arenas))]
         is_borrowed = isinstance(arena_bytes, int) and 0 < arena_bytes <= buffers.SMALL_ARENA_BYTES
@@ -149,24 +150,33 @@ class Native(Executable):
         return source.build(parameters, lasting_code)
 
 
-def _layout(
-    known: Cache[Any, Any],
-    graph: Graph,
-    symbols: Sequence[Any],
-    wanted: tuple[Spec, ...],
-    arena: int | Size,
-    *shapes: tuple[int, ...],
-) -> tuple[np.ndarray, list[tuple[Any, ...]]]:
-    """For inputs of these shapes: the symbols' sizes, and what to allocate."""
-    if found := known.get(shapes):
-        return found
-    sizes = graph.bind([value.spec.with_shape(shape) for value, shape in zip(graph.inputs, shapes, strict=True)])
-    graph.require_sizes(sizes)
-    specs = substitute_attr(wanted, sizes)
-    if isinstance(arena, Size):
-        specs += (Spec((arena.at({label(symbol): int(size) for symbol, size in sizes.items()}),), np.uint8),)
-    requests = [(spec.shape, spec.dtype.dtype, spec.size * spec.dtype.itemsize) for spec in specs]
-    return known.put(shapes, (np.array([sizes[symbol] for symbol in symbols], np.int64), requests))
+class _Layouts(Cache[tuple[tuple[int, ...], ...], tuple[np.ndarray, list[tuple[Any, ...]]]]):
+    """For inputs of some shapes: the symbols' sizes, and what to allocate."""
+
+    def __init__(self, graph: Graph, symbols: Sequence[Atom], wanted: Sequence[Spec], arena: int | Size) -> None:
+        super().__init__(256)
+        source, given = Source(), [f"s{n}" for n in range(len(graph.inputs))]
+        source.read_sizes(given, [value.shape for value in graph.inputs])
+        self.graph, self.arena, self.bound = graph, arena, list(source.sizes)
+        self.labels, self.dtypes = list(map(label, self.bound)), [spec.dtype for spec in wanted]
+        named = [size for size in graph.named_sizes if size.unknowns.issubset(self.bound)]
+        groups: list[list[Dim]] = [[atom.dim for atom in self.bound], [atom.dim for atom in symbols], [0, *named]]
+        groups += [list(spec.shape) for spec in wanted]
+        source.add(f"return {tuple_of(tuple_of(map(source.size, group)) for group in groups)}")
+        self.evaluate = source.build(given)
+
+    def __missing__(self, given: tuple[tuple[int, ...], ...]) -> tuple[np.ndarray, list[tuple[Any, ...]]]:
+        sizes, passed, named, *shapes = self.evaluate(*given)
+        if min(named) < 0:
+            self.graph.require_sizes(dict(zip(self.bound, sizes, strict=True)))
+        if isinstance(self.arena, Size):
+            shapes.append((self.arena.at(dict(zip(self.labels, sizes, strict=True))),))
+        requests = []
+        for shape, dtype in zip(shapes, [*self.dtypes, dtypes.uint8], strict=False):
+            if not 0 < (nbytes := math.prod(shape) * dtype.itemsize) <= MAX_BYTES:
+                Spec(shape, dtype)  # it refuses what is too large
+            requests.append((shape, dtype.dtype, nbytes))
+        return self.put(given, (np.array(passed, np.int64), requests))
 
 
 def _serve(build: Build, symbols: Sequence[Atom], request: int, table: int) -> None:

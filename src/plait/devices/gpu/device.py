@@ -18,8 +18,8 @@ from plait.core.op import Op
 from plait.core.op_graphs import OpGraphs
 from plait.core.spec import Spec
 from plait.core.value import Value
-from plait.devices.cpu.device import can_compile
 from plait.devices.cpu.reference import run_kernel
+from plait.devices.cpu.work import can_compile
 from plait.devices.gpu import driver, sharing
 from plait.devices.gpu.card import Card
 
