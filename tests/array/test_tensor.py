@@ -2,6 +2,7 @@ import copy
 import pickle
 import subprocess
 import sys
+import weakref
 
 import numpy as np
 import pytest
@@ -75,6 +76,10 @@ def test_constants_that_compare_equal_are_kept_apart():
         (lambda: pt.pad(pt.ones((2, 2)), [(1, 1)] * 3), ValueError, "2 pairs"),
         (lambda: pt.pad(pt.ones(2), 1, "mean"), ValueError, "mode"),
         (lambda: pt.pad(pt.ones(0), 1, "edge"), ValueError, "empty"),
+        (lambda: pt.clip(pt.ones(2, dtype=pt.uint8), 300), ValueError, "does not fit"),
+        (lambda: pt.where(A(True), pt.ones(2, dtype=pt.uint8), 300), ValueError, "does not fit"),
+        (lambda: pt.nn.embedding([0], 1.0), ValueError, "axis of rows"),
+        (lambda: pt.nn.layer_norm(pt.ones(2), [1.0, 1.0, 1.0]), ValueError, "3 channels"),
         (lambda: pt.top_k(pt.ones(2), 3), ValueError, "3 elements"),
         (lambda: pt.sort(A([1j])), ValueError, "complex64"),
         (lambda: pt.repeat(pt.ones(2), [1, -1]), ValueError, "negative"),
@@ -203,3 +208,19 @@ def test_the_namespace_describes_itself():
         made = {"real floating": A(1.0), "complex floating": A(1j), "integral": A(1), "indexing": pt.argmax([1])}
         assert info.default_dtypes() == {kind: x.dtype for kind, x in made.items()}
         assert (info.default_device(), info.devices()[0]) == (A(1).device,) * 2
+
+
+@pytest.mark.parametrize("join", [pt.concat, pt.stack])
+def test_joining_a_view_of_a_dict_reads_it_afresh_and_keeps_nothing(join):
+    parts = {"a": A([1.0]), "b": A([2.0])}
+    view, first = parts.values(), weakref.ref(parts["a"]._value.payload)
+    assert join(view).reshape(-1).tolist() == [1, 2]
+    parts["a"] = A([9.0])
+    assert join(view).reshape(-1).tolist() == [9, 2]
+    assert first() is None
+
+
+def test_numbers_and_lists_stand_for_tensors_and_numpy_scalars_for_numbers():
+    x = A([3.0, -4.0])
+    assert pt.linalg.vector_norm(x, ord=np.float32(1)).item() == 7
+    assert pt.nn.layer_norm(x, [2.0, 3.0], 1.0, eps=0).tolist() == [3, -2]

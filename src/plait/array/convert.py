@@ -37,6 +37,12 @@ class BadAxis(InvalidArgument, OutOfRange):
     """Both kinds, as in NumPy."""
 
 
+def at_call(error: Error, name: str, args: Sequence[Any]) -> Error:
+    """The error, naming that call and the user's line."""
+    shown = [arg._value.spec if isinstance(arg, Tensor) else type(arg).__name__ for arg in args]
+    return error.at(dispatch.describe_call(name, shown))
+
+
 def located(fn: F) -> F:
     """Make the errors of a function that is no `composite` name it and the user's line."""
 
@@ -45,8 +51,7 @@ def located(fn: F) -> F:
         try:
             return fn(*args, **kwargs)
         except Error as error:
-            shown = [arg._value.spec if isinstance(arg, Tensor) else type(arg).__name__ for arg in args]
-            raise error.at(dispatch.describe_call(fn.__name__, shown)) from None
+            raise at_call(error, fn.__name__, args) from None
 
     return cast(F, wrapper)
 

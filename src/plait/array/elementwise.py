@@ -15,6 +15,7 @@ from plait.array.convert import (
     aligned,
     as_tensor,
     asarray,
+    at_call,
     broadcast_shapes,
     converted,
     inexact,
@@ -25,7 +26,7 @@ from plait.array.convert import (
 from plait.array.tensor import Tensor
 from plait.base import dtypes
 from plait.base.dtypes import DType
-from plait.base.errors import InvalidArgument
+from plait.base.errors import Error, InvalidArgument
 from plait.primitives import arithmetic, casts, complex_parts, division, logic, transcendental, views
 from plait.primitives.families import Elementwise
 
@@ -270,7 +271,10 @@ _CASTS = {dtype: _cast_to(dtype) for dtype in dtypes.BY_NAME.values()}
 
 def where(condition: Operand, x1: Operand, x2: Operand, /) -> Tensor:
     """`x1` where the condition holds and `x2` elsewhere. The branch not taken cannot make a gradient NaN."""
-    return _where(condition, *((x1, x2) if type(x1) is Tensor is type(x2) else paired(x1, x2)))
+    try:
+        return _where(condition, *((x1, x2) if type(x1) is Tensor is type(x2) else paired(x1, x2)))
+    except Error as error:
+        raise at_call(error, "where", (condition, x1, x2)) from None
 
 
 @composite(3)
@@ -286,7 +290,10 @@ def clip(x: Operand, /, min: Operand = None, max: Operand = None) -> Tensor:
     if x.dtype.kind in dtypes.INTEGER:  # a bound beyond the dtype's range holds nothing back
         min = None if type(min) is int and min < x.dtype.limits[0] else min
         max = None if type(max) is int and max > x.dtype.limits[1] else max
-    return _clip(x, None if min is None else paired(x, min)[1], None if max is None else paired(x, max)[1])
+    try:
+        return _clip(x, None if min is None else paired(x, min)[1], None if max is None else paired(x, max)[1])
+    except Error as error:
+        raise at_call(error, "clip", (x, min, max)) from None
 
 
 @composite()

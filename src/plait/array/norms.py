@@ -5,7 +5,7 @@ from typing import Any
 
 from plait.array import statistics
 from plait.array.composite import composite
-from plait.array.convert import as_axes
+from plait.array.convert import as_axes, python_scalar
 from plait.array.elementwise import abs, astype, isfinite, sqrt, where
 from plait.array.manipulation import reshape
 from plait.array.statistics import count_nonzero, in_full_precision, stop_gradient, sum
@@ -43,7 +43,7 @@ def _power_norm(x: Tensor, axis: Any, keepdims: bool, order: float) -> Tensor:
 @composite()
 def vector_norm(x: Tensor, /, *, axis: Any = None, keepdims: bool = False, ord: float = 2) -> Tensor:
     """`sum(abs(x) ** ord) ** (1 / ord)` along these axes, or all, and its limits for `ord` 0, `inf` and `-inf`."""
-    if not isinstance(ord, int | float):
+    if not isinstance(ord := python_scalar(ord), int | float):
         raise InvalidArgument(f"ord must be a number, not {ord!r}")
     x, dtype = in_full_precision(x)
     if ord == 0:

@@ -24,6 +24,8 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, /) -> Tensor:
 @composite(2)
 def embedding(ids: Tensor, table: Tensor, /) -> Tensor:
     """The rows of `table` at `ids`. A negative id is out of range."""
+    if not table.ndim:
+        raise InvalidArgument("the table must have an axis of rows")
     check_indices(ids, table.shape[0])
     return pt.take(table, ids, axis=0)
 

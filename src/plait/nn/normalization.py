@@ -54,9 +54,9 @@ def _channel_moments(x: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _require_channels(x: Tensor, *others: Tensor | None) -> None:
-    for other in others:
-        if other is not None and other.ndim and other.shape[-1:] != x.shape[-1:]:
-            raise InvalidArgument(f"the last axis of the input, {x.shape}, must have {other.shape[-1]} channels")
+    for shape in [pt.asarray(other).shape for other in others if other is not None]:
+        if shape and shape[-1:] != x.shape[-1:]:
+            raise InvalidArgument(f"the last axis of the input, {x.shape}, must have {shape[-1]} channels")
 
 
 def _rescaled(x: Tensor, mean_square: Tensor, scale: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
