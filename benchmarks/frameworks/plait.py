@@ -177,11 +177,8 @@ def depthwise(x: Tensor, w: Tensor) -> Tensor:
 
 
 def lstm(xs: Tensor, w: Tensor, u: Tensor, bias: Tensor) -> Tensor:
-    def step(state: Any, x: Tensor) -> Any:
-        h, c = pt.nn.lstm_cell(x, *state, w.T, u.T, bias)
-        return (h, c), h
-
-    return pt.scan(step, (pt.zeros_like(xs[0]), pt.zeros_like(xs[0])), xs)[1]
+    start = pt.zeros_like(xs[0])
+    return pt.nn.lstm(xs, start, start, w.T, u.T, bias)[0]
 
 
 def k_means(centres: Tensor, points: Tensor) -> Tensor:

@@ -57,6 +57,7 @@ def draw(name: str, size: str) -> Any:
         "filters": lambda: weights(3, 3, D, D),
         "queries keys values": lambda: normal(B, 2, S, K),
         "h c": lambda: normal(S, S),
+        "steps": lambda: normal(B, S, S),
         "w3 u3": lambda: weights(S, 3 * S),
         "w4 u4": lambda: weights(S, 4 * S),
         "b1": lambda: normal(S),

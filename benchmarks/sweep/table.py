@@ -158,6 +158,10 @@ def neural() -> Iterator[Row]:
     yield op("nn.sliding_windows", "x, 3", "x.unfold(-1, 3, 1)")
     yield op("nn.gru_cell", "a, h, w3, u3", "torch.gru_cell(a, h, w3, u3)")
     yield op("nn.lstm_cell", "a, h, c, w4, u4", "torch.lstm_cell(a, (h, c), w4, u4)")
+    one_layer = "False, 1, 0.0, False, False, False"
+    yield Row("nn.gru", "pt.nn.gru(steps, h, w3, u3)[0]", f"torch.gru(steps, h[None], (w3, u3), {one_layer})[0]")
+    start = "(h[None], c[None])"
+    yield Row("nn.lstm", "pt.nn.lstm(steps, h, c, w4, u4)[0]", f"torch.lstm(steps, {start}, (w4, u4), {one_layer})[0]")
     three = "queries, keys, values"
     yield op("nn.attention", f"{three}, causal=True", f"F.scaled_dot_product_attention({three}, is_causal=True)")
     for rank, x, w in (("1d", "signal", "taps"), ("2d", "image", "filters")):

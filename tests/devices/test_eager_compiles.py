@@ -81,3 +81,21 @@ def test_views_of_any_layout(seed):
         order = tuple(map(int, rng.permutation(3)))
         x, wanted = pt.permute_dims(pt.asarray(data)[key], order), data[key].transpose(order)
         assert_array_equal(x * x[:1] - x[:, :1], wanted * wanted[:1] - wanted[:, :1])
+
+
+def test_a_sequence_of_a_new_length(compiles):
+    cell, start = pt.nn.LSTMCell(331, 16), pt.zeros((2, 16))
+
+    def last(xs):
+        return pt.sum(pt.nn.lstm(xs, start, start, *cell.parameters())[1])
+
+    def last_by_cells(xs):
+        return pt.sum(pt.scan(lambda state, x: (cell(x, state), None), (start, start), xs)[0][0])
+
+    for length in (33, 35, 41):
+        xs = DATA[: 2 * length].reshape(length, 2, 331)
+        wanted = pt.value_and_grad(last_by_cells)(xs)
+        compiles.clear()
+        for actual, expected in zip(pt.value_and_grad(last)(xs), wanted, strict=True):
+            assert_allclose(actual, expected, atol=1e-5)
+        assert length == 33 or compiles == []

@@ -64,6 +64,20 @@ def lstm(x, h, c, wx, wh, b):
     return np.stack([special.expit(o) * np.tanh(c), c])
 
 
+def gru_sequence(xs, h, *weights):
+    states = [h := gru(x, h, *weights) for x in xs]
+    return np.stack([*states, h])
+
+
+def lstm_sequence(xs, h, c, *weights):
+    state = h, c
+    return np.stack([*[(state := lstm(x, *state, *weights))[0] for x in xs], *state])
+
+
+def joined(every, *last):
+    return pt.concat([every, pt.stack(last)])
+
+
 IMAGE, LINE, ROWS, QKV = (2, 7, 6, 4), (2, 9, 4), (2, 3, 5), [(2, 2, 3, 4), (2, 2, 5, 4), (2, 2, 5, 3)]
 NONE, ONE = [(0, 0), (0, 0)], (1, 1)
 CASES = {
@@ -129,6 +143,8 @@ CASES = {
     "l1_loss": (nn.l1_loss, lambda x, y: np.mean(abs(x - y)), ROWS, ROWS),
     "huber_loss": (partial(nn.huber_loss, delta=0.7), lambda x, y: special.huber(0.7, x - y).mean(), ROWS, ROWS),
     "gru_cell": (nn.gru_cell, gru, (2, 3), (2, 4), (3, 12), (4, 12), (12,), (12,)),
+    "gru": (lambda *xs: joined(*nn.gru(*xs)), gru_sequence, (3, 2, 3), (2, 4), (3, 12), (4, 12), (12,), (12,)),
+    "lstm": (lambda *xs: joined(*nn.lstm(*xs)), lstm_sequence, (3, 2, 3), (2, 4), (2, 4), (3, 16), (4, 16), (16,)),
     "lstm_cell": (lambda *xs: pt.stack(nn.lstm_cell(*xs)), lstm, (2, 3), (2, 4), (2, 4), (3, 16), (4, 16), (16,)),
 }
 

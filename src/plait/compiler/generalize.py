@@ -6,7 +6,7 @@ right; a poor one just makes a graph that no other shape shares.
 
 import itertools
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -41,7 +41,7 @@ def generalize(graph: Graph) -> tuple[Graph, list[np.ndarray]]:
         graph.disabled
         or not graph.is_static
         or len(graph.nodes) > _MAX_NODES
-        or any(node.subgraphs for node in graph.nodes)
+        or any(map(_holds_users_graph, graph.nodes))
     ):
         return graph, []
     graph, numbers = _with_numbers_as_inputs(graph)
@@ -52,6 +52,13 @@ def generalize(graph: Graph) -> tuple[Graph, list[np.ndarray]]:
         general = graph
     key = structure(general)
     return _shared.get(key) or _shared.put(key, general), numbers
+
+
+def _holds_users_graph(node: Node) -> bool:
+    """Control flow is left as it is, except for the plain loop of a public op."""
+    if not (inner := node.subgraphs):
+        return False
+    return node.op.name != "scan" or bool(node.line) or any(each.subgraphs for each in inner[0].nodes)
 
 
 def _is_parameter(node: Node) -> bool:
@@ -107,8 +114,8 @@ _Form: TypeAlias = tuple[int, tuple[int, ...], int]
 class _Sizes:
     """Which of the sizes in the inputs' shapes become symbols, and what other numbers are in terms of those."""
 
-    def __init__(self, shapes: Sequence[Any]) -> None:
-        widths = {shape[-1] for shape in shapes if _has_fixed_width(shape)}
+    def __init__(self, shapes: Sequence[Any], fixed: Iterable[Dim] = ()) -> None:
+        widths = {*fixed, *[shape[-1] for shape in shapes if _has_fixed_width(shape)]}
         self.given: dict[int, None] = {size: None for shape in shapes for size in shape}
         self.varying = [size for size in self.given if size >= LEAST_SIZE and size not in widths]
         self.likely = tuple([3 << size.bit_length() - 2 for size in self.varying])
@@ -143,7 +150,9 @@ def _is_int_fill(node: Node) -> bool:
 
 
 def _with_symbols(graph: Graph) -> Graph:
-    sizes = _Sizes([value.shape for value in graph.inputs])
+    """An inner graph keeps its sizes, so of a loop only the length varies."""
+    inner = [value for node in graph.nodes for body in node.subgraphs for value in body.inputs]
+    sizes = _Sizes([value.shape for value in graph.inputs], [size for value in inner for size in value.shape])
 
     def shaped(shape: Shape) -> Shape:
         return tuple(sizes.dim(sizes.of_size(int(size))) for size in shape)
@@ -153,6 +162,8 @@ def _with_symbols(graph: Graph) -> Graph:
     for node in graph.nodes:
         inputs = tuple(renamed[value] for value in node.inputs)
         attrs = {name: shaped(attr) if name == "shape" else attr for name, attr in node.attrs.items()}
+        if node.subgraphs:
+            (attrs["length"],) = shaped((node.attrs["length"],))
         if _is_int_fill(node):
             attrs["fill"] = sizes.dim(sizes.of_fill(node.attrs["fill"]))
         specs = node.op.unpacked(node.op.infer(*[value.spec for value in inputs], **attrs))
@@ -165,10 +176,15 @@ def _with_symbols(graph: Graph) -> Graph:
     return Graph(inputs, tuple(nodes), outputs)
 
 
+def _attrs_key(node: Node) -> Hashable:
+    return attr_key([(name, structure(x) if isinstance(x, Graph) else x) for name, x in node.attrs.items()])
+
+
 def structure(graph: Graph) -> Hashable:
+    """Equal for graphs that compute the same in the same way."""
     values = [*graph.inputs, *[value for node in graph.nodes for value in node.outputs]]
     number = {value: position for position, value in enumerate(values)}.__getitem__
-    nodes = tuple((n.op, attr_key(tuple(n.attrs.items())), n.line, *map(number, n.inputs)) for n in graph.nodes)
+    nodes = tuple((n.op, _attrs_key(n), n.line, *map(number, n.inputs)) for n in graph.nodes)
     return tuple(value.spec.on(None) for value in graph.inputs), nodes, tuple(map(number, graph.outputs))
 
 

@@ -11,7 +11,7 @@ from plait.nn.losses import binary_cross_entropy, cross_entropy, huber_loss, l1_
 from plait.nn.module import Module, Sequential
 from plait.nn.normalization import BatchNorm, LayerNorm, RMSNorm, batch_norm, layer_norm, rms_norm
 from plait.nn.pooling import avg_pool1d, avg_pool2d, max_pool1d, max_pool2d
-from plait.nn.recurrent import GRUCell, LSTMCell, gru_cell, lstm_cell
+from plait.nn.recurrent import GRUCell, LSTMCell, gru, gru_cell, lstm, lstm_cell
 from plait.nn.windows import sliding_windows
 
 __all__ = [
@@ -39,6 +39,7 @@ __all__ = [
     "elu",
     "embedding",
     "gelu",
+    "gru",
     "gru_cell",
     "huber_loss",
     "init",
@@ -48,6 +49,7 @@ __all__ = [
     "linear",
     "log_sigmoid",
     "log_softmax",
+    "lstm",
     "lstm_cell",
     "max_pool1d",
     "max_pool2d",

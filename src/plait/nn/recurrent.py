@@ -1,10 +1,12 @@
-"""One step of a recurrent network. `pt.scan` runs a cell along a sequence. The gates are in PyTorch's order."""
+"""Recurrent networks, by the step or along a whole sequence. The gates are in PyTorch's order."""
 
 from typing import Any
 
 import plait as pt
 from plait.array.composite import composite
+from plait.array.convert import as_tensor, located
 from plait.array.tensor import Tensor
+from plait.base.errors import InvalidArgument
 from plait.nn.layers import linear, uniform_weights
 from plait.nn.module import Module
 
@@ -20,7 +22,33 @@ def gru_cell(
     hidden_bias: Tensor | None = None,
 ) -> Tensor:
     """The next hidden state. The last axis of each weight and bias holds the reset, update and candidate parts."""
-    x_reset, x_update, x_new = _parts(linear(x, input_weight, input_bias), 3)
+    return _gru_step(linear(x, input_weight, input_bias), h, hidden_weight, hidden_bias)
+
+
+@located
+def gru(
+    xs: Tensor,
+    h: Tensor,
+    input_weight: Tensor,
+    hidden_weight: Tensor,
+    /,
+    input_bias: Tensor | None = None,
+    hidden_bias: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """`gru_cell` along the first axis of `xs`. Gives every `h`, stacked, and the last."""
+    return _gru_steps(_input_gates(xs, input_weight, input_bias), h, hidden_weight, hidden_bias)
+
+
+@composite(3)
+def _gru_steps(gates: Tensor, h: Tensor, hidden_weight: Tensor, hidden_bias: Tensor | None) -> tuple[Tensor, Tensor]:
+    def step(h: Tensor, gates: Tensor) -> tuple[Tensor, Tensor]:
+        return (_gru_step(gates, h, hidden_weight, hidden_bias),) * 2
+
+    return pt.scan(step, h, gates)[::-1]
+
+
+def _gru_step(gates: Tensor, h: Tensor, hidden_weight: Tensor, hidden_bias: Tensor | None) -> Tensor:
+    x_reset, x_update, x_new = _parts(gates, 3)
     h_reset, h_update, h_new = _parts(linear(h, hidden_weight, hidden_bias), 3)
     candidate = pt.tanh(x_new + pt.sigmoid(x_reset + h_reset) * h_new)
     return candidate + pt.sigmoid(x_update + h_update) * (h - candidate)
@@ -31,9 +59,38 @@ def lstm_cell(
     x: Tensor, h: Tensor, c: Tensor, input_weight: Tensor, hidden_weight: Tensor, /, bias: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
     """The next `(h, c)`. The last axis of each weight and bias holds the input, forget, candidate and output parts."""
-    admit, forget, candidate, output = _parts(linear(x, input_weight, bias) + h @ hidden_weight, 4)
+    return _lstm_step(linear(x, input_weight, bias), h, c, hidden_weight)
+
+
+@located
+def lstm(
+    xs: Tensor, h: Tensor, c: Tensor, input_weight: Tensor, hidden_weight: Tensor, /, bias: Tensor | None = None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """`lstm_cell` along the first axis of `xs`. Gives every `h`, stacked, then the last `h` and `c`."""
+    return _lstm_steps(_input_gates(xs, input_weight, bias), h, c, hidden_weight)
+
+
+@composite(4)
+def _lstm_steps(gates: Tensor, h: Tensor, c: Tensor, hidden_weight: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def step(state: tuple[Tensor, Tensor], gates: Tensor) -> tuple[tuple[Tensor, Tensor], Tensor]:
+        state = _lstm_step(gates, *state, hidden_weight)
+        return state, state[0]
+
+    (h, c), every = pt.scan(step, (h, c), gates)
+    return every, h, c
+
+
+def _lstm_step(gates: Tensor, h: Tensor, c: Tensor, hidden_weight: Tensor) -> tuple[Tensor, Tensor]:
+    admit, forget, candidate, output = _parts(gates + h @ hidden_weight, 4)
     c = pt.sigmoid(forget) * c + pt.sigmoid(admit) * pt.tanh(candidate)
     return pt.sigmoid(output) * pt.tanh(c), c
+
+
+def _input_gates(xs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """For all the steps at once, since one tall product is quicker than many short ones."""
+    if (xs := as_tensor(xs)).ndim < 2:
+        raise InvalidArgument("a sequence needs an axis of time and an axis of features")
+    return linear(xs, weight, bias)
 
 
 def _parts(gates: Tensor, count: int) -> tuple[Tensor, ...]:
