@@ -26,7 +26,7 @@ def simplify(graph: Graph) -> Graph:
     for node in remove_dead_code(graph).nodes:
         rewriter.node = node
         inputs = [renames.get(value, value) for value in node.inputs]
-        attrs = {key: _map_graphs(attr, inner) for key, attr in node.attrs.items()}
+        attrs = {key: map_graphs(attr, inner) for key, attr in node.attrs.items()}
         renames.update(zip(node.outputs, rewriter.add(node.op, inputs, attrs), strict=True))
     outputs = [renames.get(value, value) for value in graph.outputs]
     return remove_dead_code(graph.replace(nodes=rewriter.seen.values(), outputs=outputs))
@@ -41,9 +41,9 @@ def remove_dead_code(graph: Graph) -> Graph:
     return graph.replace(nodes=reversed(kept))
 
 
-def _map_graphs(attr: Any, change: Callable[[Graph], Graph]) -> Any:
+def map_graphs(attr: Any, change: Callable[[Graph], Graph]) -> Any:
     if isinstance(attr, tuple):
-        return tuple(_map_graphs(item, change) for item in attr)
+        return tuple(map_graphs(item, change) for item in attr)
     return change(attr) if isinstance(attr, Graph) else attr
 
 

@@ -17,6 +17,7 @@ from plait.compiler.cpu.schedule import schedule
 from plait.compiler.cpu.target import host
 from plait.compiler.lower import lower
 from plait.compiler.program import Loop, Program, all_steps
+from plait.compiler.scans import lighten_scans
 from plait.compiler.simplify import simplify
 from plait.core.graph import Graph
 
@@ -27,7 +28,7 @@ class Compiled:
     def __init__(
         self, graph: Graph, threads: int, reusable: Mapping[int, int] = {}, strides: Mapping[int, Shape] = {}
     ) -> None:
-        self.graph, self._target, self._threads = simplify(graph), host(), threads
+        self.graph, self._target, self._threads = simplify(lighten_scans(graph)), host(), threads
         if (real := split_complex(self.graph)) is not self.graph:
             self.graph, strides = simplify(real), packed_strides(graph, strides)
         self.lowered = lower(self.graph, reusable, strides, inlines=True)

@@ -18,6 +18,7 @@ from plait.compiler.gpu.schedule import Scheduler, Verdict
 from plait.compiler.llvm.builder import Module
 from plait.compiler.lower import lower
 from plait.compiler.program import Buffer, Program, Step, all_steps
+from plait.compiler.scans import lighten_scans
 from plait.compiler.simplify import simplify
 from plait.core.graph import Graph
 
@@ -34,7 +35,7 @@ class Compiled:
     def __init__(self, graph: Graph, reusable: Mapping[int, int], target: str) -> None:
         if target not in TARGETS:
             raise InvalidArgument(f"there is no target {target!r}; the GPU targets are {', '.join(TARGETS)}")
-        self.graph, self.target = simplify(graph), target
+        self.graph, self.target = simplify(lighten_scans(graph)), target
         if (real := split_complex(self.graph)) is not self.graph:
             self.graph = simplify(real)
         self.program = self._schedule(reusable)

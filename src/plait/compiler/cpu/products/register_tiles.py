@@ -40,7 +40,7 @@ class Tiles:
         self.multiply_add = pairs.multiply_add if form.is_paired else self._multiply_add
 
     def write_plain(self, is_far: bool) -> None:
-        """Tiles as tall, and if the rows are known as even, as the registers allow. Only `a` may be far from the core."""
+        """Tiles as tall, and if the rows are known as even, as the registers allow. `a` may be far away."""
         rows, vectors, self.is_far = self.given.m, len(self.vectors), is_far
         tallest = min(_TALLEST, (self.target.registers - vectors - 1) // vectors)
         if not isinstance(rows, int):

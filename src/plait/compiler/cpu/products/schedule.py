@@ -104,7 +104,7 @@ class Sizes:
 
     @property
     def is_tiny(self) -> bool:
-        """Whether it is one panel, and has few rows, gives each little work, or is so narrow that it needs taller tiles."""
+        """Whether it is one panel, and has few rows, gives each little work, or needs tall tiles to be efficient."""
         m, n, k = (var.extent for var in (self.parts.m, self.parts.n, self.parts.k))
         if not isinstance(n, int) or n > self.width or not dims.surely_at_most(1, k):
             return False
