@@ -24,8 +24,8 @@ import ml_dtypes
 import numpy as np
 
 import plait as pt
-from plait.compiler import fingerprint
-from plait.compiler.cpu import target
+from plait.compiler import fingerprint, scans
+from plait.compiler.cpu import nests, target
 from plait.compiler.llvm.pieces import Effort
 from plait.transforms.guards import Recorder
 
@@ -123,8 +123,10 @@ class Program:
         require(max(map(math.prod, shapes)) <= MAX_ELEMENTS)
         dtype, is_whole = F64 if self.is_smooth and not draw else dtype, self.chance(0.7)
         arrays = [draw(call, s) if draw else self._draw(s, dtype, is_whole) for call, s in enumerate(shapes)]
+        is_constant = self.wrapper in ("scan", "while_loop") and self.items and self.rng.random() < 0.5
+        arrays, text = (arrays[:1] * self.calls, "constant") if is_constant else (arrays, "input")
         with np.errstate(all="ignore"):
-            item = Item(f"x{len(self.items)}", [np.asarray(array).astype(dtype) for array in arrays], text="input")
+            item = Item(f"x{len(self.items)}", [np.asarray(array).astype(dtype) for array in arrays], text=text)
         self.items.append(item)
         self.inputs.append(item)
         return item
@@ -628,9 +630,10 @@ def _laid_out(array, choice):
 def _repeated(p, xp, inputs):
     """The program on each of several calls' inputs in turn, with the variables carried along."""
     carried = [p.inputs.index(old) for old in p.updates]
+    constants = {n: inputs[n][0, ...] for n, x in enumerate(p.inputs) if x.text == "constant"}
 
     def step(carries, items):
-        given = [carries[carried.index(n)] if n in carried else x for n, x in enumerate(items)]
+        given = [carries[carried.index(n)] if n in carried else constants.get(n, x) for n, x in enumerate(items)]
         results = p.evaluate(xp, given)
         return results[len(p.outputs) :], results[: len(p.outputs)]
 
@@ -810,6 +813,7 @@ def favour(*names):
 def shrink_caches():
     """For the rest of this process, which must have compiled nothing yet."""
     target._cache_bytes = lambda index, usual_kib: {0: 1024, 2: 8192, 3: 16384}[index]
+    nests.PARALLEL_CYCLES, scans._LEAST_WEIGHTS = 200, 1
 
 
 def hurry():

@@ -81,6 +81,16 @@ def _row_bytes(buffer: Buffer, kernel: Kernel) -> Dim:
     return size
 
 
+def _after_pass(e: Emitter, counter: Symbol, body: list[Step]) -> Int:
+    """A loop's counter after one pass through its body, which may make as many trips as Ctrl-C can wait for."""
+    f, trip = e.f, e.index(counter.dim)
+    match body:
+        case [Kernel(trips=(_, count))]:
+            trips = f.add(f.div(4 * _POLL_CYCLES, e.index(_cycles_in_call(body))), 1)
+            return f.least(f.add(trip, trips), e.index(count))
+    return f.add(trip, 1)
+
+
 @contextmanager
 def _tiles(f: Function, kernel: Kernel, start: Int, stop: Int, grain: Int) -> Iterator[tuple[Int, Int]]:
     with f.loop(start, stop, grain) if kernel.restarts else nullcontext(start) as first:
@@ -184,8 +194,9 @@ class _Writer:
             trip = e.index(loop.counter.dim)
             go_on_if(self._flag(e, loop.flag) if loop.count is None else f.compare("slt", trip, e.index(loop.count)))
             self._block(f, loop.blocks[0])
-            f.store("i64", f.add(trip, 1), slot)
-            self.patience.set(left := f.sub(self.patience.get(), e.index(_cycles_in_call(loop.blocks[0]))))
+            f.store("i64", following := _after_pass(e, loop.counter, loop.blocks[0]), slot)
+            spent = f.mul(f.sub(following, trip), e.index(_cycles_in_call(loop.blocks[0])))
+            self.patience.set(left := f.sub(self.patience.get(), spent))
             with f.when(f.compare("slt", left, 0), unlikely=True):
                 self.patience.set(_POLL_CYCLES)
                 self._ask_host(f, POLL, "null")
@@ -225,7 +236,7 @@ class _Writer:
         own = f.at(self._in_arena(e, self.arena.size), f.mul(thread, e.index(size)))
         partials = {nest.stage.out for nest in kernel.nests if nest.crosses}
         fetches = prefetch.plan(kernel, self.target)
-        with _tiles(f, kernel, start, stop, grain) as (low, high), e.scope({}):
+        with _tiles(f, kernel, start, stop, grain) as (low, high), self._trips(e, kernel) as e:
 
             @cache
             def address(buffer: Buffer) -> str:
@@ -251,6 +262,17 @@ class _Writer:
                 arguments: list[tuple[str, Int]] = [("ptr", address(b)) for b in emit_nest.buffers_of(nest)]
                 arguments += [("i64", e.index(symbol.dim)) for symbol in nest.stage.symbols]
                 f.call("void", self._function(nest, depth), *arguments, *scaled(steps), *shared, ("ptr", queue))
+
+    @contextmanager
+    def _trips(self, e: Emitter, kernel: Kernel) -> Iterator[Emitter]:
+        """The trips that a tile makes, each with an emitter that knows nothing of the others."""
+        sizes = {symbol: e.index(symbol.dim) for symbol in self.symbols}
+        if kernel.trips is None:
+            yield Emitter(e.f, {}, sizes)
+            return
+        counter = kernel.trips[0]
+        with e.scope({}), e.f.loop(sizes[counter], _after_pass(e, counter, [kernel])) as trip:
+            yield Emitter(e.f, {}, sizes | {counter: trip})
 
     def _function(self, nest: Nest, depth: int) -> str:
         key = emit_nest.code_key(nest), depth

@@ -4,19 +4,19 @@ import dataclasses
 import itertools
 from collections import Counter
 from dataclasses import dataclass, field
+from functools import partial
 
 from plait.base import dims
 from plait.base.dims import Dim, Var, estimate
 from plait.compiler.cpu.kernels.recompute import recompute
-from plait.compiler.cpu.kernels.tiling import tile
+from plait.compiler.cpu.kernels.tiling import ENOUGH_ROWS, tile
+from plait.compiler.cpu.kernels.trips import through_trips
 from plait.compiler.cpu.loops.streams import fetching_ahead, streaming_out
 from plait.compiler.cpu.nests import PARALLEL_CYCLES, Loops, Nest
 from plait.compiler.cpu.plan import chunks_symbol
 from plait.compiler.cpu.target import Target
 from plait.compiler.order import dependencies, in_order, must_stay_apart
-from plait.compiler.program import Buffer, Step
-
-_ENOUGH_ROWS = 8  # fusion may not leave fewer pieces than this to share among threads
+from plait.compiler.program import Buffer, Loop, Step
 
 
 @dataclass(eq=False)
@@ -48,9 +48,13 @@ class _Group:
                 later.wait_for(self, shared)
 
 
-def fuse(steps: list[Step], kept: set[Buffer], target: Target, threads: int) -> list[Step]:
-    """`kept` holds the buffers that are used outside these steps."""
-    steps = [step.with_blocks(lambda block: fuse(block, kept, target, threads)) for step in steps]
+def fuse(steps: list[Step], kept: set[Buffer], target: Target, threads: int, owner: Step | None = None) -> list[Step]:
+    """`kept` holds the buffers that are used outside these steps, and `owner` is the step that holds them."""
+    if isinstance(owner, Loop):
+        inner = {buffer for step in steps for buffer in step.writes if buffer not in kept and not buffer.home}
+        if whole := through_trips(owner, steps, inner, target, threads):
+            return [whole]
+    steps = [step.with_blocks(partial(fuse, kept=kept, target=target, threads=threads, owner=step)) for step in steps]
     groups = [(list(group), rows) for group, rows in _join_small(_group(steps, target)).items()]
     local = recompute(groups, steps, kept, target)
     users = Counter(b for group, _ in groups for b in {b for step in group for b in step.reads + step.writes})
@@ -140,6 +144,6 @@ def _joint_rows(first: _Group, second: _Group, target: Target) -> Dim:
         spills = side.widest > estimate(rows) * target.l2_bytes // 2
         is_heavy = side.cycles > estimate(rows) * PARALLEL_CYCLES  # so that even one row would be worth sharing
         fewest = dims.small_estimate(rows, 1) if is_heavy else estimate(rows)
-        if rows != side.rows and (fewest < _ENOUGH_ROWS or spills):
+        if rows != side.rows and (fewest < ENOUGH_ROWS or spills):
             return 0
     return 0 if must_stay_apart(first, second) else rows

@@ -5,11 +5,13 @@ from dataclasses import dataclass
 from functools import reduce
 
 from plait.base import dims
-from plait.base.dims import Dim, estimate
+from plait.base.dims import Dim, Symbol, estimate
 from plait.compiler.cpu.nests import Loops, Nest, Product
 from plait.compiler.cpu.target import Target
 from plait.compiler.program import Buffer, Step
 
+ENOUGH_ROWS = 8
+"""Fusion may not leave fewer pieces than this to share among threads."""
 _MAX_CHUNKS = 64
 _CHUNKS_FOR_A_THREAD = 8  # enough for stealing to even out a thread that is slow or late
 _ROWS_TO_HIDE_LATENCY = 8  # with fewer, each nest waits for the last sum or division of the one before
@@ -30,6 +32,8 @@ class Kernel(Step):
     """The buffers that never leave a tile, of which each thread holds one tile's worth."""
     restarts: bool = False
     """Whether tiles start afresh at each multiple of `grain`, since they decide the order of a sum."""
+    trips: tuple[Symbol, Dim] | None = None
+    """If it is the body of a loop and each tile makes many trips at once: the loop's counter and count."""
 
     @property
     def reads(self) -> list[Buffer]:
@@ -42,12 +46,19 @@ class Kernel(Step):
 
     def __str__(self) -> str:
         head = f"kernel of {self.rows} rows in {self.chunks} chunks, {self.tile} to a tile"
+        head += ", through many trips" if self.trips else ""
         scratch = f"; scratch {', '.join(sorted(map(repr, self.scratch)))}" if self.scratch else ""
         return "\n  ".join([head + scratch, *map(str, self.nests)])
 
 
 def tile(
-    nests: tuple[Nest, ...], rows: Dim, local: set[Buffer], target: Target, threads: int, least_shared: int
+    nests: tuple[Nest, ...],
+    rows: Dim,
+    local: set[Buffer],
+    target: Target,
+    threads: int,
+    least_shared: int,
+    is_repeated: bool = False,
 ) -> Kernel:
     """`local` holds the buffers that no other kernel uses. Less than `least_shared` cycles go to one thread."""
     read = {buffer for nest in nests for buffer in nest.reads}  # only a reader has shown that it is cut by rows
@@ -55,6 +66,8 @@ def tile(
     count = rows if isinstance(rows, int) else 1 << 30
     row_cycles = _cycles(nests, scratch) / estimate(rows)
     grain, least = _wishes(nests, rows)
+    if is_repeated and all(isinstance(nest, Loops) for nest in nests):  # each trip waits for the one before
+        least = max(least, _rows_in_cache(nests, rows, target))
     chunks = min(_MAX_CHUNKS, int(count * row_cycles) // (least_shared // 2), count)
     parts = reduce(dims.common_divisor, dict.fromkeys(nest.parts_in_order(rows) for nest in nests))
     if parts != rows:
@@ -72,7 +85,7 @@ def tile(
     while grain > 1 and count < 4 * grain * chunks and count % (grain * chunks):
         grain //= 2
     chunk_rows = -(-count // (grain * chunks)) * grain
-    is_tiled = len(nests) > 1 or nests[0].crosses
+    is_tiled = is_repeated or len(nests) > 1 or nests[0].crosses
     tiles = max(1, chunk_rows // max(least, _rows_in_cache(nests, rows, target))) if is_tiled else 1
     shared: Dim = chunks
     if not isinstance(rows, int):
