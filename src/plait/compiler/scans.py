@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from plait.base import dims
 from plait.base.dims import estimate
-from plait.compiler.simplify import map_graphs, remove_dead_code
+from plait.compiler.simplify import remove_dead_code
 from plait.core.graph import Graph, Node, attr_key
 from plait.core.op import Op
 from plait.core.value import Value
@@ -24,8 +24,7 @@ def lighten_scans(graph: Graph) -> Graph:
     live, nodes = set(graph.outputs), list[Node]()
     for node in reversed(graph.nodes):
         if node.has_effect or not live.isdisjoint(node.outputs):
-            attrs = {key: map_graphs(attr, lighten_scans) for key, attr in node.attrs.items()}
-            node = Node(node.op, node.inputs, attrs, node.outputs, node.line)
+            node = Node(node.op, node.inputs, node.attrs_with(lighten_scans), node.outputs, node.line)
             for each in reversed(_Scan(node, graph, live).nodes() if node.op.name == "scan" else [node]):
                 nodes.append(each)
                 live.update(each.inputs)

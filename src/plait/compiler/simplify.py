@@ -1,6 +1,6 @@
 """Graph rewrites that never change a bit of any result."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -26,8 +26,7 @@ def simplify(graph: Graph) -> Graph:
     for node in remove_dead_code(graph).nodes:
         rewriter.node = node
         inputs = [renames.get(value, value) for value in node.inputs]
-        attrs = {key: map_graphs(attr, inner) for key, attr in node.attrs.items()}
-        renames.update(zip(node.outputs, rewriter.add(node.op, inputs, attrs), strict=True))
+        renames.update(zip(node.outputs, rewriter.add(node.op, inputs, node.attrs_with(inner)), strict=True))
     outputs = [renames.get(value, value) for value in graph.outputs]
     return remove_dead_code(graph.replace(nodes=rewriter.seen.values(), outputs=outputs))
 
@@ -39,12 +38,6 @@ def remove_dead_code(graph: Graph) -> Graph:
             kept.append(node)
             live.update(node.inputs)
     return graph.replace(nodes=reversed(kept))
-
-
-def map_graphs(attr: Any, change: Callable[[Graph], Graph]) -> Any:
-    if isinstance(attr, tuple):
-        return tuple(map_graphs(item, change) for item in attr)
-    return change(attr) if isinstance(attr, Graph) else attr
 
 
 class _Rewriter:
