@@ -99,3 +99,25 @@ def test_a_sequence_of_a_new_length(compiles):
         for actual, expected in zip(pt.value_and_grad(last)(xs), wanted, strict=True):
             assert_allclose(actual, expected, atol=1e-5)
         assert length == 33 or compiles == []
+
+
+def test_a_batch_of_a_new_length(compiles):
+    def loss(table, ids):
+        x = pt.nn.dropout(pt.nn.embedding(ids, table), 0.5, generator=pt.random.Generator(0))
+        return pt.sum(pt.nn.layer_norm(x, table[0], table[1]) * table[2])
+
+    table, compiled = pt.asarray(DATA[:, :320]), pt.function(pt.grad(loss))
+    for length in (35, 37, 41):
+        ids = pt.asarray(np.arange(6 * length).reshape(6, length))
+        compiles.clear()
+        gradient = pt.grad(loss)(table, ids)
+        assert length == 35 or compiles == []
+    assert_allclose(gradient, compiled(table, ids), atol=1e-3)
+
+
+def test_a_draw_of_a_new_size(compiles):
+    whole, parts = pt.random.Generator(1).uniform(90_007), pt.random.Generator(1)
+    first = parts.uniform(30_001)
+    compiles.clear()
+    assert_array_equal(np.concatenate([first, parts.uniform(30_003), parts.uniform(30_003)]), whole)
+    assert compiles == []

@@ -6,12 +6,12 @@ right; a poor one just makes a graph that no other shape shares.
 
 import itertools
 import math
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from plait.base import dims
+from plait.base import dims, dtypes
 from plait.base.cache import Cache
 from plait.base.codegen import Source, tuple_of
 from plait.base.dims import Atom, Dim, Poly, Shape, Symbol
@@ -44,6 +44,7 @@ def generalize(graph: Graph) -> tuple[Graph, list[np.ndarray]]:
         or any(map(_holds_users_graph, graph.nodes))
     ):
         return graph, []
+    graph, sizes = _with_sizes_as_inputs(graph)
     graph, numbers = _with_numbers_as_inputs(graph)
     try:
         general = _with_symbols(graph)
@@ -51,7 +52,7 @@ def generalize(graph: Graph) -> tuple[Graph, list[np.ndarray]]:
     except Error:
         general = graph
     key = structure(general)
-    return _shared.get(key) or _shared.put(key, general), numbers
+    return _shared.get(key) or _shared.put(key, general), sizes + numbers
 
 
 def _holds_users_graph(node: Node) -> bool:
@@ -72,16 +73,32 @@ def _is_parameter(node: Node) -> bool:
 def _with_numbers_as_inputs(graph: Graph) -> tuple[Graph, list[np.ndarray]]:
     if not any(map(_is_parameter, graph.nodes)):
         return graph, []
-    graph = simplify(graph)  # it folds arithmetic on the numbers, and drops guards that they make needless
+    # Simplifying folds arithmetic on the numbers, and drops guards that they make needless.
+    return _as_inputs(simplify(graph), _is_parameter)
+
+
+def _as_inputs(graph: Graph, chooses: Callable[[Node], bool]) -> tuple[Graph, list[np.ndarray]]:
     inputs, nodes, numbers = list(graph.inputs), [], []
     for node in graph.nodes:
-        if _is_parameter(node):
+        if chooses(node):
             (result,) = node.outputs
             inputs.append(Value(result.spec.with_shape(()), result.handler))
             numbers.append(scalar_array(node.attrs["fill"], result.dtype))
             node = Node(broadcast, (inputs[-1],), {"shape": result.shape}, node.outputs, node.line)
         nodes.append(node)
     return graph.replace(inputs=inputs, nodes=nodes), numbers
+
+
+def _with_sizes_as_inputs(graph: Graph) -> tuple[Graph, list[np.ndarray]]:
+    """If no input shows a size, as in a random draw, an empty one shows the result's. Counts become inputs too."""
+    if any(value.shape for value in graph.inputs) or not (graph.outputs and graph.outputs[0].shape):
+        return graph, []
+    result = graph.outputs[0]
+    counts = result.spec.size, 2 * result.spec.size
+    graph, more = _as_inputs(graph, lambda node: node.op is full and node.attrs["fill"] in counts)
+    shape: Any = (*(result.shape[:-1] if _has_fixed_width(result.shape) else result.shape), 0)
+    shown = Value(result.spec.with_shape(shape), result.handler)
+    return graph.replace(inputs=[*graph.inputs, shown]), [*more, np.empty(shape, result.dtype.dtype)]
 
 
 def _has_fixed_width(shape: Shape) -> bool:
@@ -114,8 +131,12 @@ _Form: TypeAlias = tuple[int, tuple[int, ...], int]
 class _Sizes:
     """Which of the sizes in the inputs' shapes become symbols, and what other numbers are in terms of those."""
 
-    def __init__(self, shapes: Sequence[Any], fixed: Iterable[Dim] = ()) -> None:
-        widths = {*fixed, *[shape[-1] for shape in shapes if _has_fixed_width(shape)]}
+    def __init__(self, shapes: Sequence[Any], are_indices: Sequence[bool], fixed: Iterable[Dim] = ()) -> None:
+        """Indices have no width. An input with one number for each row of another ends in a length, not a width."""
+        rows = {shape[:-1] for shape in shapes if len(shape) > 2}
+        lengths = {shape[-1] for shape in shapes if shape in rows}
+        data = [shape for shape, is_index in zip(shapes, are_indices, strict=True) if not is_index]
+        widths = {shape[-1] for shape in data if _has_fixed_width(shape) and shape[-1] not in lengths}.union(fixed)
         self.given: dict[int, None] = {size: None for shape in shapes for size in shape}
         self.varying = [size for size in self.given if size >= LEAST_SIZE and size not in widths]
         self.likely = tuple([3 << size.bit_length() - 2 for size in self.varying])
@@ -145,6 +166,11 @@ class _Sizes:
         return dims.product(Symbol(f"n{n}", self.likely[n]).dim for n in numbers) * factor + rest
 
 
+def _are_indices(graph: Graph) -> list[bool]:
+    has_floats = any(value.dtype.kind == "float" and value.shape for value in graph.inputs)
+    return [has_floats and value.dtype.kind in dtypes.INTEGER for value in graph.inputs]
+
+
 def _is_int_fill(node: Node) -> bool:
     return node.op is full and node.outputs[0].dtype.kind == "int" and type(node.attrs["fill"]) in (int, Poly)
 
@@ -152,7 +178,8 @@ def _is_int_fill(node: Node) -> bool:
 def _with_symbols(graph: Graph) -> Graph:
     """An inner graph keeps its sizes, so of a loop only the length varies."""
     inner = [value for node in graph.nodes for body in node.subgraphs for value in body.inputs]
-    sizes = _Sizes([value.shape for value in graph.inputs], [size for value in inner for size in value.shape])
+    fixed = [size for value in inner for size in value.shape]
+    sizes = _Sizes([value.shape for value in graph.inputs], _are_indices(graph), fixed)
 
     def shaped(shape: Shape) -> Shape:
         return tuple(sizes.dim(sizes.of_size(int(size))) for size in shape)
@@ -212,13 +239,13 @@ class Likeness:
         shapes = tuple_of(tuple_of(map(source.size, value.shape)) for value in graph.inputs)
         groups = [dict.fromkeys(sizes), dict.fromkeys(fills), dict.fromkeys(fixed), numbers]
         source.add(f"return {shapes}, {', '.join(tuple_of(map(source.size, group)) for group in groups)}")
-        self._evaluate = source.build(parameters)
+        self._evaluate, self._are_indices = source.build(parameters), _are_indices(graph)
         self._varying = [(n, attrs["dtype"]) for n, attrs in enumerate(self._numbers) if type(attrs["fill"]) is Poly]
 
     def of(self, values: Sequence[int]) -> tuple[Hashable, dict[int, np.ndarray]]:
         """A key for these values of the symbols; and by position, those of `generalize`'s numbers that follow them."""
         shapes, sizes, fills, fixed, numbers = self._evaluate(*values)
-        known = _Sizes(shapes)
+        known = _Sizes(shapes, self._are_indices)
         key = known.likely, fixed, *map(known.of_size, sizes), *map(known.of_fill, fills)
         return key, {n: scalar_array(number, dtype) for (n, dtype), number in zip(self._varying, numbers, strict=True)}
 

@@ -88,7 +88,9 @@ class AnySize:
         key, varying = self._likeness.of(sizes)
         if (found := self._large.get(key)) is None and (found := self._large.get(sizes)) is None:
             general, numbers = generalize(substitute_attr(self._lean, self._bound(sizes)))
-            is_shared = not general.is_static and self._likeness.explains(numbers, varying)
+            is_shared = (
+                any(x.spec.shape for x in used) and not general.is_static and self._likeness.explains(numbers, varying)
+            )
             found = self._large.put(key if is_shared else sizes, (self.device.native_of(general), numbers, is_shared))
         native, numbers, is_shared = found
         if varying and is_shared:
