@@ -8,6 +8,7 @@ CALLS = {
     "sort": (lambda xp, x: xp.sort(x, -1)),
     "sort down": (lambda xp, x: xp.sort(x, 0)),
     "argsort": (lambda xp, x: xp.argsort(x, -1, stable=True)),
+    "searchsorted": (lambda xp, x: xp.searchsorted(xp.sort(x[0, :, 0, 0]), x, side="right")),
     "fft": (lambda xp, x: xp.fft.fft(x)),
     "irfft": (lambda xp, x: xp.fft.irfft(xp.fft.rfft(x, axis=1), axis=1)),
     "inv": (lambda xp, x: xp.linalg.inv(x)),

@@ -104,14 +104,8 @@ def _by_parts(op: Op, *inputs: Value | Pair, **attrs: Any) -> Pair:
 
 def _on_packed(node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
     if node.subgraphs or not _touches_complex(node):
-        return dispatch.execute(node.op, inputs, {key: _split_graphs(attr) for key, attr in node.attrs.items()})
+        return dispatch.execute(node.op, inputs, node.attrs_with(split_complex))
     return _packed_call(node.op)(*inputs, packed=tuple(map(_is_complex, node.inputs)), **node.attrs)
-
-
-def _split_graphs(attr: Any) -> Any:
-    if isinstance(attr, tuple):
-        return tuple(map(_split_graphs, attr))
-    return split_complex(attr) if isinstance(attr, Graph) else attr
 
 
 @functools.lru_cache(maxsize=256)

@@ -11,13 +11,14 @@ from typing import TYPE_CHECKING
 
 from plait.base import dims
 from plait.base.dims import Dim, Symbol
+from plait.compiler.lazy import Lazy
 from plait.compiler.order import hoist_invariants, overwrite_inputs
 from plait.compiler.program import Branch, Buffer, Loop
 from plait.core.graph import Node
+from plait.core.value import Value
 
 if TYPE_CHECKING:
-    from plait.compiler.lower import Block, Lazy
-    from plait.core.value import Value
+    from plait.compiler.lower import Block
 
 
 def _part(block: "Block", like: Buffer, home: tuple[Buffer, Dim] | None = None) -> Buffer:
@@ -25,18 +26,16 @@ def _part(block: "Block", like: Buffer, home: tuple[Buffer, Dim] | None = None) 
     return Buffer(f"b{next(block.numbers)}", like.size, like.dtype, home)
 
 
-def _reading(buffers: Sequence[Buffer], like: Sequence["Lazy | Value"]) -> list["Lazy"]:
-    from plait.compiler.lower import Lazy  # which imports this module
-
+def _reading(buffers: Sequence[Buffer], like: Sequence[Lazy | Value]) -> list[Lazy]:
     return [Lazy.loading(buffer, value.shape) for buffer, value in zip(buffers, like, strict=True)]
 
 
-def _in_memory(block: "Block", sources: Sequence["Lazy"]) -> tuple[list[Buffer], list["Lazy"]]:
+def _in_memory(block: "Block", sources: Sequence[Lazy]) -> tuple[list[Buffer], list[Lazy]]:
     buffers = [block.store(source) for source in sources]
     return buffers, _reading(buffers, sources)
 
 
-def _lower_cond(block: "Block", node: Node, sources: list["Lazy"]) -> list["Lazy"]:
+def _lower_cond(block: "Block", node: Node, sources: list[Lazy]) -> list[Lazy]:
     buffers, (_, *operands) = _in_memory(block, sources)
     results = [block.new_buffer(value.spec.size, value.dtype) for value in node.outputs]
     arms = []
@@ -56,18 +55,18 @@ class _Carries:
     value can be written over the old, one copy serves.
     """
 
-    def __init__(self, block: "Block", initial: Sequence["Lazy"]) -> None:
+    def __init__(self, block: "Block", initial: Sequence[Lazy]) -> None:
         self.block, self.initial, self.body = block, initial, block.inner()
         self.counter = Symbol(f"trip {next(block.numbers)}")  # with a space, which no user's symbol has
         self.first = [block.claim(value, fresh=True) for value in initial]  # the loop overwrites them
         self.current = [_part(block, buffer) for buffer in self.first]
 
-    def read(self, buffers: Sequence[Buffer]) -> list["Lazy"]:
+    def read(self, buffers: Sequence[Buffer]) -> list[Lazy]:
         return _reading(buffers, self.initial)
 
     def close(
-        self, updated: Sequence["Lazy"], operands: Sequence[Buffer], stacks: Sequence[Buffer], count: Dim | None
-    ) -> list["Lazy"]:
+        self, updated: Sequence[Lazy], operands: Sequence[Buffer], stacks: Sequence[Buffer], count: Dim | None
+    ) -> list[Lazy]:
         """Add the loop, whose flag is the first carry if it has no `count`, and give the carries' final values."""
         following = [self.body.claim(value) for value in updated]
         pairs = list(zip(following, self.current, strict=True))
@@ -84,7 +83,7 @@ class _Carries:
         return self.read(final)
 
 
-def _lower_while(block: "Block", node: Node, sources: list["Lazy"]) -> list["Lazy"]:
+def _lower_while(block: "Block", node: Node, sources: list[Lazy]) -> list[Lazy]:
     count = len(node.outputs)
     buffers, constants = _in_memory(block, sources[count:])
     carries = _Carries(block, sources[:count])
@@ -92,7 +91,7 @@ def _lower_while(block: "Block", node: Node, sources: list["Lazy"]) -> list["Laz
     return carries.close(updated, buffers, (), None)
 
 
-def _lower_scan(block: "Block", node: Node, sources: list["Lazy"]) -> list["Lazy"]:
+def _lower_scan(block: "Block", node: Node, sources: list[Lazy]) -> list[Lazy]:
     count, sequences, length = node.attrs["carries"], node.attrs["sequences"], node.attrs["length"]
     if length == 0:  # the body would read items that are not there
         empty = [Buffer("nothing", 0, value.dtype) for value in node.outputs]
@@ -103,18 +102,18 @@ def _lower_scan(block: "Block", node: Node, sources: list["Lazy"]) -> list["Lazy
     for n, (whole, value) in enumerate(zip(buffers[:sequences], operands, strict=False)):
         size = dims.product(value.shape[1:])
         item = Buffer(f"{whole}[{position}]", size, whole.dtype, (whole, position * size))
-        operands[n] = value.loading(item, value.shape[1:])
+        operands[n] = Lazy.loading(item, value.shape[1:])
     results = carries.body.run(node.attrs["body"], [*carries.read(carries.current), *operands])
     stacks, stacked = [], []
     for result, out in zip(results[count:], node.outputs[count:], strict=True):
         stacks.append(block.new_buffer(out.spec.size, out.dtype))
         item = carries.body.claim(result)
         item.home = (stacks[-1], position * item.size)
-        stacked.append(result.loading(stacks[-1], out.shape))
+        stacked.append(Lazy.loading(stacks[-1], out.shape))
     return [*carries.close(results[:count], buffers, stacks, length), *stacked]
 
 
-LOWERINGS: dict[str, Callable[["Block", Node, list["Lazy"]], list["Lazy"]]] = {
+LOWERINGS: dict[str, Callable[["Block", Node, list[Lazy]], list[Lazy]]] = {
     "cond": _lower_cond,
     "while_loop": _lower_while,
     "scan": _lower_scan,

@@ -2,14 +2,14 @@
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 
 from plait.base import dims, dtypes, expr
 from plait.base.dims import Dim, Quotient, Shape, Symbol
 from plait.base.dtypes import DType
-from plait.base.expr import Expr
 from plait.base.loops import Check, Loops, Write, loop_over, neutral
 from plait.compiler import control, inlining, sharing
+from plait.compiler.lazy import Lazy
 from plait.compiler.order import overwrite_inputs
 from plait.compiler.program import PASSED, Buffer, LibraryCall, Program, Raise, Stage, Step, extent
 from plait.core.graph import Graph, Node
@@ -19,25 +19,6 @@ from plait.primitives.views import inverse_order, reshape
 _MAX_DEPTH = 48  # of ops inlined into one another: bounds Python's recursion and the size of one loop
 _INLINED_DEPTH = 12  # what a loop form counts for, since it multiplies the size of what it reads
 _MAX_DIVISIONS = 12  # in one index, which each reshape of a view can make several times longer
-
-
-class Lazy:
-    """A value as a function from an index to an expression."""
-
-    def __init__(self, shape: Shape, dtype: DType, element: Callable[[Shape], Expr], depth: int = 0) -> None:
-        self.shape, self.dtype, self.depth = shape, dtype, depth
-        self._element = element
-        self._known: dict[Shape, Expr] = {}
-
-    def __call__(self, index: Shape) -> Expr:
-        if index not in self._known:
-            self._known[index] = expr.constant(0, self.dtype) if 0 in self.shape else self._element(index)
-        return self._known[index]
-
-    @staticmethod
-    def loading(buffer: Buffer, shape: Shape, strides: Shape | None = None) -> "Lazy":
-        steps = dims.row_major(shape) if strides is None else strides
-        return Lazy(shape, buffer.dtype, lambda index: expr.load(buffer, dims.offset(index, steps)))
 
 
 def lower(

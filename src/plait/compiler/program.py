@@ -1,6 +1,7 @@
 """The second IR: steps that read and write flat buffers."""
 
 import dataclasses
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -131,12 +132,12 @@ class Stage(Step):
         return dataclasses.replace(self, offset=offset, value=value, axes=axes, over=over)
 
     def __str__(self) -> str:
-        uses = [arg for each in self.exprs for arg in each.args]
+        uses = Counter(arg for each in self.exprs for arg in each.args)
         names: dict[Expr, str] = {}
         shared: list[str] = []
         for each in self.exprs:
             names[each] = each.describe(names.__getitem__)
-            if each.args and uses.count(each) > 1:
+            if each.args and uses[each] > 1:
                 shared.append(f"t{len(shared)} = {names[each]}; ")
                 names[each] = f"t{len(shared) - 1}"
         ranges = [" ".join(f"{var}<{var.extent}" for var in group) for group in (self.axes, self.over)]

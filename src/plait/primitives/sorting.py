@@ -11,12 +11,13 @@ from plait.base.errors import InvalidArgument
 from plait.core.op import Op
 from plait.core.spec import Spec
 from plait.core.value import Value, full
-from plait.primitives.batches import by_rows
+from plait.primitives.batches import by_rows, is_worth_sharing, pieces, share
 from plait.primitives.creation import positions
 from plait.primitives.families import Tangents, library, require_kind
 from plait.primitives.indexing import gather, scatter
 from plait.primitives.ties import shared_among_ties
 
+_STEP_COST = 16  # in additions: a processor guesses half the steps of a search wrong
 _SHORT = 1024  # for fewer elements, NumPy's stable sort beats the ways round it
 
 
@@ -165,5 +166,12 @@ def _looking_up(name: str, kinds: frozenset[dtypes.Kind], result: dtypes.DType, 
     return library(name, infer, kernel)
 
 
-searchsorted = _looking_up("searchsorted", dtypes.ORDERED, dtypes.int64, np.ndarray.searchsorted)
+def _search(table: np.ndarray, items: np.ndarray, side: Any) -> np.ndarray:
+    if not is_worth_sharing(work := _STEP_COST * len(items) * len(table).bit_length()):
+        return table.searchsorted(items, side)
+    table = np.ascontiguousarray(table)
+    return np.concatenate(share(lambda part: table.searchsorted(items[part], side), pieces(len(items), work)))
+
+
+searchsorted = _looking_up("searchsorted", dtypes.ORDERED, dtypes.int64, _search)
 isin = _looking_up("isin", dtypes.ANY, dtypes.bool_, lambda table, items: np.isin(items, table))

@@ -16,6 +16,7 @@ from functools import cache, partial
 import numpy as np
 
 from plait.base.builtin import keep_forever
+from plait.base.forking import after_fork
 from plait.compiler.cpu.target import host
 from plait.compiler.llvm.builder import Function, Int, Module
 from plait.compiler.llvm.jit import Unit
@@ -88,8 +89,7 @@ def _restart_all() -> None:
 
 
 _pools: weakref.WeakSet[Pool] = weakref.WeakSet()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_restart_all)
+after_fork(_restart_all)
 
 
 @cache

@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections import defaultdict
-from typing import Any
 
 from plait.base import dims, expr
 from plait.base.dims import Shape
@@ -32,13 +31,9 @@ def rewrite(graph: Graph) -> Graph:
             op = _rounding_dot if suits_cublas(dims.estimate(dims.product(a[:-2])), a[-2], b[-1], a[-1]) else op
         elif op is place and node.inputs[0] in constants and set(node.attrs["steps"]) == {1}:
             op = _padded if users[node.outputs[0]] == {slice_} and node.inputs[1].spec.size != 0 else op
-        return dataclasses.replace(node, op=op, attrs={key: _inner(attr) for key, attr in node.attrs.items()})
+        return dataclasses.replace(node, op=op, attrs=node.attrs_with(rewrite))
 
     return graph.replace(nodes=map(rewritten, graph.nodes))
-
-
-def _inner(attr: Any) -> Any:
-    return tuple(map(_inner, attr)) if isinstance(attr, tuple) else rewrite(attr) if isinstance(attr, Graph) else attr
 
 
 def _rounding_loops(a: Source, b: Source) -> Loops:

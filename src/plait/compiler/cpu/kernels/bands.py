@@ -168,7 +168,7 @@ def _as_dim(part: Expr) -> Dim | None:
     if part.dtype.kind != "int" or part.dtype.bits < 32:
         return None
     if part.op == "const":
-        result = int(_number(part))
+        result = int(expr.value_of(part))
     elif part.op == "index" and not expr.lookups(part.attr):
         result = part.attr
     elif part.op == "call" and None not in (args := list(map(_as_dim, part.args))):
@@ -178,13 +178,9 @@ def _as_dim(part: Expr) -> Dim | None:
     return result if is_small else None
 
 
-def _number(constant: Expr) -> np.ndarray:
-    return np.array(constant.attr, f"u{constant.dtype.itemsize}").view(constant.dtype.dtype)
-
-
 def _folded(part: Expr) -> Expr:
     name = part.attr.name if part.op == "call" else part.op
-    known = [_number(arg) if arg.op == "const" else None for arg in part.args]
+    known = [expr.value_of(arg) if arg.op == "const" else None for arg in part.args]
     if not known or all(number is None for number in known):
         return part
     if name in ("where", "select") and known[0] is not None:
@@ -201,7 +197,7 @@ def _folded(part: Expr) -> Expr:
 
 
 def _is_zero(part: Expr) -> bool:
-    return part.op == "const" and bool(_number(part) == 0)
+    return part.op == "const" and bool(expr.value_of(part) == 0)
 
 
 def _can_skip(nest: Nest, band: Band) -> bool:

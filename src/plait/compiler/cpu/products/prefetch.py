@@ -23,6 +23,8 @@ class Fetch(NamedTuple):
 
 def plan(kernel: Kernel, target: Target) -> dict[Nest, list[Fetch]]:
     """What each product fetches: all that is not yet in the cache and is needed up to the end of the next one."""
+    if not any(isinstance(nest, Product) for nest in kernel.nests):
+        return {}
     rows = estimate(kernel.rows)
     if sum(estimate(b.nbytes) for b in kernel.reads + kernel.writes + list(kernel.scratch)) < target.l2_bytes:
         return {}
