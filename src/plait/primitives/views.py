@@ -38,7 +38,7 @@ def _broadcast_strides(shape: tuple[int, ...], strides: tuple[int, ...], rank: i
 
 def broadcast_array(x: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
     view = _restrided(x, shape, _broadcast_strides(x.shape, x.strides, len(shape)))
-    view.setflags(write=False)
+    view.setflags(False)  # type: ignore[call-arg]  # read-only; a keyword would double the cost
     return view
 
 

@@ -100,9 +100,9 @@ def repeat(
     ):
         carries = step(*carries, *items)
         if len(carries) > count:
-            rows.append([selected(value, None) for value in carries[count:]])
+            rows.append(carries[count:])
             carries = carries[:count]
-    return (*carries, *[_joined(column) for column in zip(*rows[::order], strict=True)])
+    return (*carries, *[_stacked(column) for column in zip(*rows[::order], strict=True)])
 
 
 def _items(sequence: Value, order: int) -> Iterator[Value]:
@@ -121,8 +121,10 @@ def _by_halves(sequence: Value, order: int) -> Iterator[Value]:
         yield from _by_halves(views.sliced(sequence, 0, start, count), order)
 
 
-def _joined(rows: Sequence[Value]) -> Value:
-    """In groups, since a large join is compiled with a loop for each operand."""
+def _stacked(rows: Sequence[Value]) -> Value:
+    """Joined in groups, since a large join is compiled with a loop for each operand."""
+    shape = len(rows), *rows[0].shape
+    rows = rows if rows[0].shape else [selected(row, None) for row in rows]
     while len(rows) > 1:
         rows = [concat(*rows[start : start + _GROUP], axis=0) for start in range(0, len(rows), _GROUP)]
-    return rows[0]
+    return views.reshaped(rows[0], shape)
