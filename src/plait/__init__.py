@@ -4,6 +4,7 @@ import functools
 import importlib
 import os
 import re
+import sys
 import time
 from typing import Any
 
@@ -34,7 +35,12 @@ def __getattr__(name: str) -> Any:
 
 
 def _load(name: str) -> Any:
+    is_first = "plait.array" not in sys.modules
+    import numpy  # noqa: F401, since deep in our own imports it would make Python's stack grow and shrink all the time
+
     importlib.import_module("plait.array")  # registers the devices and primitives that everything else expects
+    if is_first:
+        _collector.take_as_lasting()
     if name == "__all__":
         return __dir__()
     if name not in _homes():

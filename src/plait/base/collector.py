@@ -26,6 +26,13 @@ def paused() -> Iterator[None]:
         _resume()
 
 
+def take_as_lasting() -> None:
+    """Move every object to the oldest generation unvisited. Garbage waits long there, so this is for rare use."""
+    if not gc.get_freeze_count():  # or it would thaw what the user froze
+        gc.freeze()
+        gc.unfreeze()
+
+
 def _resume() -> None:
     if gc.get_threshold()[0] == _PATIENCE:
         gc.set_threshold(_usual)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 from plait.base.dims import Shape, Var
 from plait.base.dtypes import DType
@@ -48,8 +48,7 @@ class Write:
     update: bool = False
 
 
-@dataclass(frozen=True)
-class Loops:
+class Loops(NamedTuple):
     """Writes that fill a buffer of `dtype`. The op's result is `finish` of each element."""
 
     dtype: DType
@@ -57,8 +56,7 @@ class Loops:
     finish: Callable[[Expr], Expr] | None = None
 
 
-@dataclass(frozen=True)
-class Check:
+class Check(NamedTuple):
     """`ok` must hold at every point of `axes`.
 
     If not, `error` gets the greatest int64 `witness` among the failures, and the values of the `sizes`.

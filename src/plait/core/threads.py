@@ -3,12 +3,14 @@
 import os
 import threading
 from collections.abc import Callable, Iterable
-from queue import SimpleQueue
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from weakref import WeakSet
 
 from plait.base.errors import InvalidArgument, Unimplemented
 from plait.base.forking import after_fork, hold_during_fork
+
+if TYPE_CHECKING:
+    from queue import SimpleQueue
 
 MAX_THREADS = 1024
 MIN_STACK_BYTES, MAX_STACK_BYTES = 1 << 19, 1 << 32  # compiled code keeps up to 64 KiB there, and LLVM recurses
@@ -58,11 +60,13 @@ class Threads:
         try:
             ([] if self.is_closed else self._idle).pop()[1].put(work)
         except IndexError:
+            from queue import SimpleQueue  # slow to import
+
             inbox: SimpleQueue[Any] = SimpleQueue()
             inbox.put(work)
             self.start(lambda: self._serve(inbox), "plait-member")
 
-    def _serve(self, inbox: SimpleQueue[Any]) -> None:
+    def _serve(self, inbox: "SimpleQueue[Any]") -> None:
         while work := inbox.get():
             report, work = work(), None
             self._idle.append((threading.current_thread(), inbox))

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -23,8 +23,7 @@ Partial: TypeAlias = "Callable[..., Value] | Pull | float | None"
 _WIDENING_COST = 8  # for NumPy to take 16-bit floats to float32 and back
 
 
-@dataclass(frozen=True)
-class Pull:
+class Pull(NamedTuple):
     """A partial derivative given as its action, `apply(tangent, *inputs, result)`, where a product will not do."""
 
     apply: Callable[..., Value | None]

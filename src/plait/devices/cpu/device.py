@@ -15,7 +15,6 @@ from plait.base.cache import Cache
 from plait.base.codegen import Source, tuple_of
 from plait.base.errors import Unimplemented
 from plait.base.ownership import ALONE, references
-from plait.compiler.generalize import generalize
 from plait.core.context import LOCAL, Context, default_context
 from plait.core.derived import forget_derived
 from plait.core.graph import Graph
@@ -169,6 +168,7 @@ class Cpu(Device):
     def _runner(self, graph: Graph) -> Callable[..., Any]:
         if not can_compile(graph) or (graph.is_static and dims.estimate(work_of_graph(graph)) < LARGE_WORK):
             return hot.compiled_when_hot(self, graph)
+        from plait.compiler.generalize import generalize
         from plait.devices.cpu.layouts import by_layout  # loads the compiler
 
         general, numbers = generalize(graph)
