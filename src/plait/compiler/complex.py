@@ -6,6 +6,7 @@ packed: one real value with a last axis of two, which is how complex numbers lie
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -27,6 +28,7 @@ from plait.primitives.complex_formulas import product, quotient
 from plait.primitives.complex_parts import complex_dtype, real_dtype
 from plait.primitives.dot import dot
 from plait.primitives.logic import where
+from plait.primitives.transcendental import cos, exp, sin
 
 Pair = tuple[Value, Value]
 
@@ -148,6 +150,17 @@ def _is_zero(z: Pair) -> Value:
     return z[0].eq(0) & z[1].eq(0)
 
 
+def _exp(z: Pair) -> Pair:
+    """With C's results for infinities and NaN. A huge power goes in halves, since the angle may bring it into range."""
+    x, y = z
+    is_huge, is_angle = x > math.log(np.finfo(x.dtype.dtype).max) - 1, (y - y).eq(0)
+    half = exp(where(is_huge, x * 0.5, x))
+    other = where(is_huge, half, x.like(1))
+    is_lost = ~is_angle & absolute(x).eq(math.inf)
+    re, im = (part * half * other for part in (cos(y), sin(y)))
+    return where(is_lost, half, re), where(y.eq(0), y, where(is_lost & (x < 0), half, im))
+
+
 _divide = functools.partial(quotient, where=where, size=absolute)
 
 
@@ -167,6 +180,7 @@ _RULES: dict[str, Callable[..., Value | Pair]] = {
     "from_parts": lambda re, im: (re, im),
     "equal": lambda a, b: a[0].eq(b[0]) & a[1].eq(b[1]),
     "not_equal": lambda a, b: a[0].ne(b[0]) | a[1].ne(b[1]),
+    "exp": _exp,
     "multiply": product,
     "divide": _divide,
     "scale": _keeping_zeros(product),

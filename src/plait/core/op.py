@@ -35,6 +35,8 @@ class Op:
     """`(index, *sources)`: the loop form of an op whose elements can be computed one by one, where they are used."""
     loops: Callable[..., Loops] | None = None
     """`(*sources)`: the loop form of an op that must fill a buffer. With neither form, compiled code calls `kernel`."""
+    expansion: Callable[..., Any] | None = None
+    """`(*inputs)`: the result in other primitives, or None. The CPU compiles that in place of a call of `kernel`."""
     checks: Callable[..., list[Check]] | None = None
     """`(*sources)`: the loop form of the conditions under which `kernel` raises."""
     bind: Callable[..., Callable[..., Any]] | None = None

@@ -4,7 +4,7 @@ import numpy as np
 
 from plait.base import dtypes, expr
 from plait.base.dims import Dim
-from plait.base.errors import InvalidArgument
+from plait.base.errors import Error, InvalidArgument
 from plait.base.loops import Check, Source, loop_over
 from plait.core.op import Op, register
 from plait.core.spec import Spec
@@ -23,9 +23,9 @@ def _kernel(ok: np.ndarray, message: str) -> tuple[()]:
     return ()
 
 
-def _checks(ok: Source, message: str) -> list[Check]:
+def all_hold(ok: Source, message: str, error: type[Error] = InvalidArgument) -> list[Check]:
     axes, index = loop_over(ok.shape)
-    return [Check(axes, ok(index), expr.index(0), lambda witness: InvalidArgument(message))]
+    return [Check(axes, ok(index), expr.index(0), lambda witness: error(message))]
 
 
 check: Op = register(
@@ -34,7 +34,7 @@ check: Op = register(
         _infer,
         _kernel,
         batch=lambda inputs, batched, size, message: check(*inputs, message=message),
-        checks=_checks,
+        checks=all_hold,
         has_effect=True,
         many_results=True,
     )

@@ -10,7 +10,7 @@ from plait.base.errors import InvalidArgument
 from plait.core.op import Op
 from plait.core.spec import Spec
 from plait.core.value import Value
-from plait.primitives import lapack, views
+from plait.primitives import elimination, lapack, views
 from plait.primitives.arithmetic import scale, unscale
 from plait.primitives.assembly import concat
 from plait.primitives.casts import as_dtype
@@ -53,8 +53,10 @@ def _each(a: Spec, *sizes: dims.Dim, is_real: bool = False) -> Spec:
     return Spec((*a.shape[:-2], *sizes), real_dtype(a.dtype) if is_real else a.dtype, a.device)
 
 
-def _decomposition(name: str, infer: Callable[..., Any], kernel: Callable[..., Any], jvp: Callable[..., Any]) -> Op:
-    return library(name, infer, kernel, many_results=True, **derivatives(jvp))
+def _decomposition(
+    name: str, infer: Callable[..., Any], kernel: Callable[..., Any], jvp: Callable[..., Any], **rules: Any
+) -> Op:
+    return library(name, infer, kernel, many_results=True, **derivatives(jvp), **rules)
 
 
 def _infer_solve(a: Spec, b: Spec) -> Spec:
@@ -73,11 +75,19 @@ def _solve_vjp(cotangent: Value, inputs: Values, x: Value, wanted: Sequence[bool
     return [-dot(pulled, transpose(x)) if wanted[0] else None, pulled if wanted[1] else None]
 
 
-solve = library("solve", _infer_solve, lapack.on_one_thread(lapack.solve), jvp=_solve_jvp, vjp=_solve_vjp)
+solve = library(
+    "solve",
+    _infer_solve,
+    lapack.on_one_thread(lapack.solve),
+    jvp=_solve_jvp,
+    vjp=_solve_vjp,
+    expansion=elimination.solve,
+)
 inv = library(
     "inv",
     _square,
     lapack.on_one_thread(lapack.inv),
+    expansion=elimination.inv,
     **derivatives(lambda tangents, inputs, y: -dot(dot(y, tangents[0]), y)),
 )
 
@@ -87,7 +97,13 @@ def _cholesky_jvp(tangents: Values, inputs: Values, lower: Value) -> Value:
     return dot(lower, where(band(inner).eq(0), inner * 0.5, only(inner, band(inner) < 0)))
 
 
-cholesky = library("cholesky", _square, lapack.on_one_thread(lapack.cholesky), **derivatives(_cholesky_jvp))
+cholesky = library(
+    "cholesky",
+    _square,
+    lapack.on_one_thread(lapack.cholesky),
+    expansion=elimination.cholesky,
+    **derivatives(_cholesky_jvp),
+)
 
 
 def _cofactors_jvp(tangents: Values, inputs: Values, c: Value) -> Value:
@@ -100,6 +116,7 @@ det = library(
     "det",
     lambda a: _each(_square(a)),
     lapack.on_one_thread(np.linalg.det),
+    expansion=elimination.det,
     **derivatives(lambda tangents, inputs, y: total(scale(tangents[0], cofactors(inputs[0])))),
 )
 
@@ -118,6 +135,7 @@ slogdet = _decomposition(
     lambda a: (_each(_square(a)), _each(a, is_real=True)),
     lapack.on_one_thread(np.linalg.slogdet),
     _slogdet_jvp,
+    expansion=elimination.slogdet,
 )
 
 

@@ -86,8 +86,8 @@ def _routine(name: str, failure: str) -> Callable[..., Any]:
     return run
 
 
-solve, inv = _routine("solve", "singular matrix"), _routine("inv", "singular matrix")
-cholesky = _routine("cholesky_lo", "matrix is not positive definite")
+SINGULAR, INDEFINITE = "singular matrix", "matrix is not positive definite"
+solve, inv, cholesky = _routine("solve", SINGULAR), _routine("inv", SINGULAR), _routine("cholesky_lo", INDEFINITE)
 _eigh, _eigvalsh = (_routine(name, "the eigenvalues did not converge") for name in ("eigh_lo", "eigvalsh_lo"))
 _svdvals, _svd, _whole_svd = (_routine(name, "the SVD did not converge") for name in ("svd", "svd_s", "svd_f"))
 

@@ -1,6 +1,7 @@
 """Ordering and searching along the last axis, as library calls. NaN is above everything, and 0.0 equals -0.0."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from plait.primitives.batches import by_rows, is_worth_sharing, pieces, share
 from plait.primitives.creation import positions
 from plait.primitives.families import Tangents, library, require_kind
 from plait.primitives.indexing import gather, scatter
+from plait.primitives.logic import where
 from plait.primitives.ties import shared_among_ties
 
 _STEP_COST = 16  # in additions: a processor guesses half the steps of a search wrong
@@ -145,7 +147,9 @@ def _sort_vjp(cotangent: Value, inputs: Sequence[Value], output: Value, wanted: 
 sort = library("sort", _infer_sort, by_rows(_sort, cost=20), jvp=_sort_jvp, vjp=_sort_vjp)
 
 
-def _looking_up(name: str, kinds: frozenset[dtypes.Kind], result: dtypes.DType, find: Callable[..., Any]) -> Op:
+def _looking_up(
+    name: str, kinds: frozenset[dtypes.Kind], result: dtypes.DType, find: Callable[..., Any], **rules: Any
+) -> Op:
     """An op that looks for each row of `items` in the matching row of `table`."""
 
     def infer(table: Spec, items: Spec, **attrs: Any) -> Spec:
@@ -163,7 +167,7 @@ def _looking_up(name: str, kinds: frozenset[dtypes.Kind], result: dtypes.DType, 
             found[row] = find(table[row], items[row], **attrs)
         return found
 
-    return library(name, infer, kernel)
+    return library(name, infer, kernel, **rules)
 
 
 def _search(table: np.ndarray, items: np.ndarray, side: Any) -> np.ndarray:
@@ -173,5 +177,23 @@ def _search(table: np.ndarray, items: np.ndarray, side: Any) -> np.ndarray:
     return np.concatenate(share(lambda part: table.searchsorted(items[part], side), pieces(len(items), work)))
 
 
-searchsorted = _looking_up("searchsorted", dtypes.ORDERED, dtypes.int64, _search)
+def _bisection(table: Value, items: Value, side: str) -> Value | None:
+    """All the items take each step together, with no branch."""
+    if not isinstance(count := table.shape[-1], int) or count == 0:
+        return None
+    rows = [positions(items.shape, axis, items) for axis in range(items.ndim - 1)]
+    places, read = full(items.spec.with_dtype(dtypes.int64), 0), replace(gather, checks=None, has_effect=False)
+
+    def moved(step: int) -> Value:
+        last = read(table, *rows, places + (step - 1), axis=0)
+        a, b = (last, items) if side == "left" else (items, last)
+        is_below = (a < b) | (b.ne(b) & a.eq(a))
+        return where(is_below if side == "left" else ~is_below, places + step, places)
+
+    while count > 1:  # the answer is at most `count` beyond `places`
+        places, count = moved(count // 2), count - count // 2
+    return moved(1)
+
+
+searchsorted = _looking_up("searchsorted", dtypes.ORDERED, dtypes.int64, _search, expansion=_bisection)
 isin = _looking_up("isin", dtypes.ANY, dtypes.bool_, lambda table, items: np.isin(items, table))

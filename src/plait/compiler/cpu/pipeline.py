@@ -15,6 +15,7 @@ from plait.compiler.cpu.kernels.tiling import Kernel
 from plait.compiler.cpu.nests import PARALLEL_CYCLES
 from plait.compiler.cpu.schedule import schedule
 from plait.compiler.cpu.target import host
+from plait.compiler.expand import expand_calls
 from plait.compiler.lower import lower
 from plait.compiler.program import Loop, Program, all_steps
 from plait.compiler.scans import lighten_scans
@@ -29,7 +30,7 @@ class Compiled:
         self, graph: Graph, threads: int, reusable: Mapping[int, int] = {}, strides: Mapping[int, Shape] = {}
     ) -> None:
         self.graph, self._target, self._threads = simplify(lighten_scans(graph)), host(), threads
-        if (real := split_complex(self.graph)) is not self.graph:
+        if (real := split_complex(expand_calls(self.graph))) is not self.graph:
             self.graph, strides = simplify(real), packed_strides(graph, strides)
         self.lowered = lower(self.graph, reusable, strides, inlines=True)
 

@@ -257,8 +257,9 @@ def _least(a: Expr, b: Expr) -> Expr:
 
 
 def _clamped(atom: Lookup) -> Expr:
-    position = _least(expr.expand(atom.expr), expr.index(atom.extent - 1))
-    return expr.select(position < 0, 0, position)
+    """Unsigned, so that one comparison also catches what is negative."""
+    sides = expr.expand(atom.expr), expr.index(dims.greatest(atom.extent - 1, 0))
+    return _least(*[side.bitcast(dtypes.uint64) for side in sides]).bitcast(dtypes.int64)
 
 
 def _as_expr(atom: Atom) -> Expr:

@@ -12,6 +12,7 @@ from plait.primitives.arithmetic import divide, multiply
 from plait.primitives.assembly import concat, place
 from plait.primitives.creation import full
 from plait.primitives.dot import dot
+from plait.primitives.transcendental import exp
 from plait.primitives.views import slice_
 
 LARGE_WORK = 1 << 16
@@ -32,7 +33,7 @@ def work_of(op: Op, inputs: Sequence[Spec], outputs: Sequence[Spec], attrs: Attr
     """The NumPy work that compiling the op would save."""
     if op.is_view or not (op.element or op.loops or op.work):
         return 0
-    if op not in (dot, multiply, divide) and any(spec.dtype.kind == "complex" for spec in (*inputs, *outputs)):
+    if op not in (dot, multiply, divide, exp) and any(spec.dtype.kind == "complex" for spec in (*inputs, *outputs)):
         return 0  # NumPy does these in one pass, with the parts side by side
     return op.work(*inputs, **attrs) if op.work else outputs[0].size
 

@@ -42,7 +42,9 @@ def _any(active: Value) -> Value:
 
 
 def _on_active_lanes(graph: Graph, inputs: Sequence[Value], flags: Flags, active: Value) -> list[Value]:
-    """At least one lane must be active."""
+    """At least one lane must be active. The others repeat its work, if their own could raise, hang or spoil a sum."""
+    if all(node.op.element and not node.has_effect for node in graph.nodes):
+        return call(graph, inputs, flags, active.shape[0], [True] * len(graph.outputs))
     lanes = positions(active.shape, 0, active)
     last = views.spread(reduce_max(where(active, lanes, lanes.like(0)), axes=(0,)), active.shape)
     sources, used = where(active, lanes, last), {*graph.outputs, *[x for node in graph.nodes for x in node.inputs]}
