@@ -1,6 +1,5 @@
-"""Calls compiled programs: allocates their results, and serves what they ask of Python."""
+"""Calls compiled programs, and allocates their results."""
 
-import ctypes
 import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -13,20 +12,17 @@ from plait.base import dims, dtypes
 from plait.base.cache import Cache
 from plait.base.codegen import Source, tuple_of
 from plait.base.dims import Atom, Dim, Shape
-from plait.base.errors import Error, Internal
 from plait.base.forking import ProcessLock
 from plait.base.ownership import ALONE, references
-from plait.compiler.cpu.binary import POLL, Size, label
+from plait.compiler.cpu.binary import Size, label
 from plait.compiler.cpu.build import Build
 from plait.compiler.lasting_code import lasting_code
-from plait.compiler.program import Raise
-from plait.core.graph import Graph, substitute_attr
+from plait.core.graph import Graph
 from plait.core.handler import Device, Executable
-from plait.core.scope import require_uncancelled
 from plait.core.spec import MAX_BYTES, Spec
 from plait.devices.cpu import buffers
+from plait.devices.cpu.host_calls import Host
 from plait.devices.cpu.pools import pool_for
-from plait.devices.cpu.reference import run_kernel
 
 _MAX_NODES_TO_SPECIALISE = 64  # for a larger graph, copying an input that has gaps beats compiling again
 
@@ -97,7 +93,7 @@ class Native(Executable):
         )
         source.names |= {"launch": build.launcher(), "library": build.library, "general": partial(Native.run, self)}
         source.names |= {"starmap": starmap, "small_arenas": buffers.small_arenas}
-        source.names["host"] = partial(_serve, build, symbols)
+        source.names["host"] = Host(build, symbols)
         arrays = [f"a{n}" for n in range(len(graph.inputs))]
         parameters = list(arrays)
         if not self.takes_payloads:
@@ -177,33 +173,3 @@ class _Layouts(Cache[tuple[tuple[int, ...], ...], tuple[np.ndarray, list[tuple[A
                 Spec(shape, dtype)  # it refuses what is too large
             requests.append((shape, dtype.dtype, nbytes))
         return self.put(given, (np.array(passed, np.int64), requests))
-
-
-def _serve(build: Build, symbols: Sequence[Atom], request: int, table: int) -> None:
-    if request == POLL:
-        return require_uncancelled()
-    step = build.host_steps[request]
-    count = len(step.reads + step.writes)
-    words = (ctypes.c_int64 * (count + len(symbols))).from_address(table)[:]
-    sizes = dict(zip(symbols, words[count:], strict=True))
-    node = step.node
-    if isinstance(step, Raise):
-        witness = ctypes.c_int64.from_address(words[0]).value
-        raise node.blame(step.check.error(witness, *[dims.substitute(size, sizes) for size in step.check.sizes]))
-    specs = substitute_attr(tuple(value.spec for value in node.inputs + node.outputs), sizes)
-    arrays = [_view(address, spec) for address, spec in zip(words, specs, strict=False)]
-    try:
-        results = run_kernel(node.op, arrays[: len(node.inputs)], substitute_attr(node.attrs, sizes))
-        for place, result in zip(arrays[len(node.inputs) :], results, strict=True):
-            if (result.shape, result.dtype) != (place.shape, place.dtype):
-                raise Internal(
-                    f"its kernel gave {result.dtype}{list(result.shape)}, not {place.dtype}{list(place.shape)}"
-                )
-            place[...] = result
-    except Error as error:
-        raise node.blame(error) from None
-
-
-def _view(address: int, spec: Spec) -> np.ndarray:
-    memory = (ctypes.c_char * int(spec.size * spec.dtype.itemsize)).from_address(address)
-    return np.frombuffer(memoryview(memory), spec.dtype.dtype).reshape(spec.shape)
