@@ -19,6 +19,7 @@ from plait.core import dispatch, scope
 from plait.core.state import Frame
 from plait.core.value import Value
 from plait.transforms import custom_op
+from plait.transforms.control.homes import as_one_op, sent_home
 from plait.transforms.control.public import Form
 from plait.transforms.control.staged import Staged, changed_by, commit
 from plait.transforms.primals import tangent_for
@@ -120,9 +121,9 @@ class _Call:
             return backward.replay([*residuals, *cotangents[:count]], {})
 
         rules = failure or (run_forward, run_backward)
-        results, updates = parts(
-            custom_op.attach(lambda *xs: primal.replay(xs, states), rules, self.args.values), count
-        )
+        with as_one_op():
+            outputs = custom_op.attach(lambda *xs: primal.replay(xs, states), rules, self.args.values)
+        results, updates = parts(sent_home(outputs, primal.homes(states)), count)
         commit(states, updates)
         return results
 

@@ -16,6 +16,7 @@ from plait.base.errors import Error, InvalidArgument, ResourceExhausted
 from plait.core.spec import Spec
 from plait.core.value import Value
 from plait.transforms.control import build
+from plait.transforms.control.homes import as_one_op, beside, sent_home
 from plait.transforms.control.ops import require_flag
 from plait.transforms.control.staged import Staged, changed_by, commit
 from plait.transforms.rules import chosen, parts
@@ -101,9 +102,10 @@ def cond(pred: Any, if_true: Callable[..., Any], if_false: Callable[..., Any], /
             return form.tree(form.values((if_true if known else if_false)(*given)))
         arms = [Staged(lambda fn=fn: form.values(fn(*given)), ()) for fn in (if_true, if_false)]
     states = changed_by(arms)
-    results, updates = parts(
-        build.branch(flag, *[partial(arm.replay, (), states) for arm in arms[::-1]]), len(form.specs)
-    )
+    flag = beside(flag, [value for arm in arms for value in (*arm.captured, *arm.before.values())])
+    with as_one_op():
+        outputs = build.branch(flag, *[partial(arm.replay, (), states) for arm in arms[::-1]])
+    results, updates = parts(sent_home(outputs, *[arm.homes(states) for arm in arms]), len(form.specs))
     commit(states, updates)
     return form.tree(results)
 
@@ -120,13 +122,17 @@ def _staged_loop(
         rest = iter(moving)
         return [next(rest) if flag else value for value, flag in zip(initial, moves, strict=True)]
 
-    def trip(*values: Value) -> list[Value]:
-        moving, now, given = parts(values, sum(moves), len(states))
-        outputs = body.replay([*merged(moving), *given], dict(zip(states, now, strict=True)))
+    def arranged(outputs: Sequence[Any]) -> list[Any]:
         carries, others, now = parts(outputs, count, len(body.specs) - count)
         return [*chosen(carries, moves), *now, *others]
 
-    moving, updates, others = parts(loop(trip, [*chosen(initial, moves), *states.values()]), sum(moves), len(states))
+    def trip(*values: Value) -> list[Value]:
+        moving, now, given = parts(values, sum(moves), len(states))
+        return arranged(body.replay([*merged(moving), *given], dict(zip(states, now, strict=True))))
+
+    with as_one_op():
+        outputs = loop(trip, [*chosen(initial, moves), *states.values()])
+    moving, updates, others = parts(sent_home(outputs, arranged(body.homes(states, count))), sum(moves), len(states))
     commit(states, updates)
     return [*merged(moving), *others]
 

@@ -9,9 +9,11 @@ from plait.array.tensor import Tensor
 from plait.base.errors import FailedPrecondition, Unimplemented, user_line
 from plait.core import scope
 from plait.core.graph import Graph
+from plait.core.handler import Device
 from plait.core.spec import Spec
 from plait.core.state import Cell
 from plait.core.value import Value
+from plait.transforms.control.homes import output_homes
 from plait.transforms.staging import Staging
 
 
@@ -67,6 +69,7 @@ class Staged:
         self.changed: list[State] = [*handles, *staging.written]
         self.graph, self.captured = tracer.finish([*inputs, *staging.bound.values()], outputs)
         self.specs = [value.spec for value in results]
+        self._handles = dict(zip(handles, inputs[len(specs) :], strict=True))
         _require_one_device(self.graph)
         if handles and any(other() is not None for other in others):
             gc.collect()  # one that the function made for itself may be left in a cycle
@@ -78,6 +81,17 @@ class Staged:
         outputs = self.graph.replay([*arguments, *[now[state] for state in self.states], *self.captured])
         now.update(zip(self.changed, outputs[len(self.specs) :], strict=True))
         return [*outputs[: len(self.specs)], *[now[state] for state in states]]
+
+    def homes(self, states: Iterable[State], carries: int | None = None) -> list[Device | None]:
+        """Where eager code leaves what `replay` gives, after one call or, with `carries`, after a loop.
+
+        A variable has None, since it places what is written to it.
+        """
+        count, inputs, outputs = len(self.specs), self.graph.inputs, self.graph.outputs
+        fed_back = zip((*inputs[:carries], *self._handles.values()), outputs[:carries] + outputs[count:], strict=False)
+        homes = output_homes(self.graph, [] if carries is None else list(fed_back))
+        of_handles: dict[State, Device] = dict(zip(self._handles, homes[count:], strict=False))
+        return [*homes[:count], *map(of_handles.get, states)]
 
 
 def _require_one_device(graph: Graph) -> None:
