@@ -1,6 +1,7 @@
 """Printing, the search for NaNs, and the profile."""
 
 import json
+import os
 
 import numpy as np
 import pytest
@@ -107,6 +108,22 @@ def test_profile_lists_ops_functions_and_kernels(tmp_path):
     outer, *inner = slices[-1 - len(call.kernels) :]
     assert outer["name"] == model.__qualname__ and len(slices) == 3 + 2 * len(inner)
     assert all(outer["ts"] <= each["ts"] <= each["ts"] + each["dur"] <= outer["ts"] + outer["dur"] for each in inner)
+
+
+def test_a_failed_save_of_a_profile_keeps_the_old_trace(tmp_path, monkeypatch):
+    def full_disk(descriptor):
+        raise OSError("no space")
+
+    path = tmp_path / "new" / "trace.json"
+    with pt.profile() as profile:
+        pt.exp(A(1.0))
+    profile.save(path)
+    before = path.read_bytes()
+    profile.events *= 2
+    monkeypatch.setattr(os, "fsync", full_disk)
+    with pytest.raises(OSError, match="no space"):
+        profile.save(path)
+    assert path.read_bytes() == before and list(path.parent.iterdir()) == [path]
 
 
 def test_observers_nest_and_see_the_backward_pass():

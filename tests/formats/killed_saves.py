@@ -11,7 +11,7 @@ import fsspec
 import numpy as np
 
 import plait as pt
-from plait.formats import storage
+from plait.base import storage
 
 
 class Crude(fsspec.AbstractFileSystem):

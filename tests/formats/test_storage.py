@@ -9,8 +9,8 @@ from pathlib import Path
 import fsspec
 import pytest
 
+from plait.base import storage
 from plait.base.errors import InvalidArgument, NotFound
-from plait.formats import storage
 from plait.formats.checkpoint import find
 
 posix = pytest.mark.skipif(sys.platform == "win32", reason="needs fork, links and modes")

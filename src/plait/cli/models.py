@@ -25,8 +25,8 @@ def inspect(
     json: Json = False,
 ) -> None:
     """List a model's inputs, outputs, ops and size."""
+    from plait.base import storage
     from plait.cli import drawing, summary, tensors
-    from plait.formats import storage
 
     with output.progress(f"Loading {source}") as update:
         model = tensors.with_sizes(pt.load(source), sizes or [])

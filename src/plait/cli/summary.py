@@ -5,12 +5,12 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
+from plait.base import storage
 from plait.base.dtypes import DType
 from plait.base.errors import FailedPrecondition
 from plait.cli import output
 from plait.core.graph import Graph
 from plait.core.spec import Spec
-from plait.formats import storage
 from plait.formats.graph_encoding.encoder import live_nodes
 from plait.formats.model import Model
 

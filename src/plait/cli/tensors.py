@@ -10,11 +10,11 @@ import numpy as np
 
 from plait.array.convert import asarray
 from plait.array.tensor import Tensor
-from plait.base import dims, dtypes
+from plait.base import dims, dtypes, storage
 from plait.base.errors import InvalidArgument
 from plait.core.graph import bind_symbols, substitute_attr
 from plait.core.spec import Spec
-from plait.formats import checkpoint, storage
+from plait.formats import checkpoint
 from plait.formats.model import Model
 
 

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+from plait.base import storage
 from plait.base.errors import user_line
 from plait.core import scope
 from plait.core.graph import Graph
@@ -100,8 +101,7 @@ class Profile(Observer):
                 start = free if any(each.calls > 1 for each in event.kernels) else kernel.start
                 slices.append(self._slice(kernel, start))
                 free = start + kernel.duration
-        with open(path, "w", encoding="utf-8") as file:
-            json.dump({"traceEvents": slices, "displayTimeUnit": "ms"}, file)
+        storage.write(path, [json.dumps({"traceEvents": slices, "displayTimeUnit": "ms"}).encode()])
 
     def _slice(self, event: Event, start: float) -> dict[str, Any]:
         details = {"line": event.line, "device": event.device, "shapes": event.shapes, "calls": event.calls}

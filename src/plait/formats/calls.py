@@ -1,8 +1,8 @@
 """What each public function that takes a path does around its work."""
 
 from plait.base.errors import Error, FailedPrecondition
+from plait.base.storage import Location
 from plait.core import scope
-from plait.formats.storage import Location
 
 
 class FileCall:

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from typing import Any
 
 from plait.base.errors import FailedPrecondition, InvalidArgument, Unimplemented
+from plait.base.storage import Location
 from plait.formats.calls import FileCall
 from plait.formats.model import Model
-from plait.formats.storage import Location
 
 _BY_SUFFIX = {".onnx": "onnx", ".pb": "tensorflow", ".pbtxt": "tensorflow"}
 

@@ -11,16 +11,17 @@ from msgspec import Raw
 
 from plait.array.tensor import Tensor
 from plait.array.variable import Variable
+from plait.base import storage
 from plait.base.errors import DataLoss, InvalidArgument, ResourceExhausted, Unimplemented
+from plait.base.storage import Location
 from plait.core import context, scope, state
 from plait.core.graph import require_names
 from plait.core.value import Value
-from plait.formats import graph_encoding, storage
+from plait.formats import graph_encoding
 from plait.formats.checkpoint import encoding
 from plait.formats.graph_encoding.wire import Many, Natural, Record, pack, unpack
 from plait.formats.model import Model, variable_of
 from plait.formats.program import Program
-from plait.formats.storage import Location
 
 VERSION = 1
 

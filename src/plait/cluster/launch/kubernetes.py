@@ -101,7 +101,7 @@ class Pods(Launcher):
                 raise self._explained(0 if is_tls else 503, str(error), None) from None
             finally:
                 api.rest_client.pool_manager.clear()
-        from plait.formats.storage import in_counting_order  # loads fsspec, which no worker needs
+        from plait.base.storage import in_counting_order  # loads fsspec, which no worker needs
 
         ready = sorted(filter(_is_ready, pods.items), key=lambda pod: in_counting_order(pod.metadata.name))
         return [pod.status.pod_ip for pod in ready]

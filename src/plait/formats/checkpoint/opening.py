@@ -7,10 +7,10 @@ from typing import Protocol
 
 import numpy as np
 
+from plait.base import storage
 from plait.base.errors import InvalidArgument, NotFound
-from plait.formats import storage
+from plait.base.storage import Location
 from plait.formats.checkpoint import encoding
-from plait.formats.storage import Location
 
 
 class Decoder(Protocol):

@@ -11,11 +11,10 @@ from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
-from plait.base import dtypes
+from plait.base import dtypes, storage
 from plait.base.errors import DataLoss, InvalidArgument, Unimplemented
 from plait.core.spec import MAX_BYTES, MAX_RANK
 from plait.devices.cpu import buffers
-from plait.formats import storage
 
 METADATA = "__metadata__"
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit

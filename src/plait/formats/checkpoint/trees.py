@@ -8,15 +8,14 @@ from plait.array import tree as trees
 from plait.array.convert import SCALARS, asarray
 from plait.array.tensor import Tensor
 from plait.array.variable import Variable
-from plait.base import dtypes
+from plait.base import dtypes, storage
 from plait.base.errors import DataLoss, Error, InvalidArgument
+from plait.base.storage import Location
 from plait.core import context, scope, state
 from plait.core.value import Value
-from plait.formats import storage
 from plait.formats.calls import FileCall
 from plait.formats.checkpoint import encoding, safetensors
 from plait.formats.checkpoint.opening import Decoder, opened
-from plait.formats.storage import Location
 
 _LONE_NAME = "tensor"
 

@@ -1,9 +1,9 @@
 """ONNX files: `load` makes one an ordinary Plait model, and `save` writes a model's graph as one."""
 
+from plait.base.storage import Location
 from plait.formats.model import Model
 from plait.formats.models import format_module
 from plait.formats.onnx.loading import load
-from plait.formats.storage import Location
 
 __all__ = ["load", "save"]
 

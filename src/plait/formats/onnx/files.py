@@ -10,13 +10,12 @@ from typing import BinaryIO
 import numpy as np
 from msgspec import Struct
 
-from plait.base import dtypes
+from plait.base import dtypes, storage
 from plait.base.errors import DataLoss, InvalidArgument, ResourceExhausted
+from plait.base.storage import Location
 from plait.devices.cpu import buffers
-from plait.formats import storage
 from plait.formats.links import is_beside
 from plait.formats.onnx import wire
-from plait.formats.storage import Location
 
 MAX_BYTES = (1 << 31) - 1  # of a protobuf message
 

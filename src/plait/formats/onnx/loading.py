@@ -6,12 +6,12 @@ from typing import Any
 
 from plait.array.tensor import Tensor
 from plait.array.variable import Variable
+from plait.base.storage import Location
 from plait.core import context
 from plait.formats.model import Model, variable_of
 from plait.formats.models import format_module
 from plait.formats.onnx.files import Files
 from plait.formats.onnx.memo import Memo, Weight, onnx_version
-from plait.formats.storage import Location
 
 
 def load(path: Location) -> Model:

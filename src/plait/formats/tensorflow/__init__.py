@@ -4,8 +4,8 @@ import os
 from collections.abc import Sequence
 
 from plait.base.errors import DataLoss, Error, InvalidArgument
+from plait.base.storage import Location
 from plait.formats.model import Model
-from plait.formats.storage import Location
 from plait.formats.tensorflow import frozen, messages, saved_model
 from plait.formats.tensorflow.bundle import Bundle
 

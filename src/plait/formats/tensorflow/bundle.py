@@ -7,12 +7,11 @@ from typing import Any
 import google_crc32c
 import numpy as np
 
-from plait.base import dtypes
+from plait.base import dtypes, storage
 from plait.base.dtypes import DType
 from plait.base.errors import DataLoss, InvalidArgument, Unimplemented
 from plait.core.spec import MAX_BYTES
 from plait.devices.cpu import buffers
-from plait.formats import storage
 from plait.formats.checkpoint.safetensors import as_supported, pieces
 from plait.formats.links import is_beside
 from plait.formats.tensorflow import messages, table, tensors

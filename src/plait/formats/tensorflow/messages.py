@@ -7,8 +7,8 @@ from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, te
 from google.protobuf.message import DecodeError
 from tensorboard.compat.proto import graph_pb2, meta_graph_pb2, trackable_object_graph_pb2, variable_pb2
 
+from plait.base import storage
 from plait.base.errors import DataLoss, ResourceExhausted
-from plait.formats import storage
 
 MAX_FILE_BYTES = (1 << 31) - 1
 MAX_TEXT_DEPTH = 100  # what protobuf allows a binary file

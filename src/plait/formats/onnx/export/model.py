@@ -5,15 +5,15 @@ import onnx
 from onnx import helper, numpy_helper
 
 import plait as pt
+from plait.base import storage
 from plait.base.dims import Symbol, terms, total
 from plait.base.errors import InvalidArgument, ResourceExhausted, Unimplemented
+from plait.base.storage import Location
 from plait.compiler.simplify import simplify
 from plait.core.state import for_file
-from plait.formats import storage
 from plait.formats.model import Model
 from plait.formats.onnx.export.builder import IR_VERSION, OPSET, Builder, Wire, carrier, described
 from plait.formats.onnx.export.graphs import Writer
-from plait.formats.storage import Location
 
 _MOST_BYTES = onnx.checker.MAXIMUM_PROTOBUF - (1 << 26)  # which leaves room for the nodes
 
