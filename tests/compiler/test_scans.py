@@ -150,3 +150,15 @@ def test_ctrl_c_stops_tiles_that_make_many_trips():
             print("stopped")
     """
     assert python(source).strip() == "stopped"
+
+
+def test_a_scan_that_only_checks_a_product():
+    @pt.function
+    def checked(xs, w):
+        pt.scan(lambda _, x: (None, pt.check(pt.sum(x @ w) > 0, "not positive")), None, xs)
+        return xs
+
+    xs, w = pt.ones((5, 2, 32)), pt.ones((32, 32))
+    assert checked(xs, w).shape == xs.shape
+    with pytest.raises(pt.errors.InvalidArgument, match="not positive"):
+        checked(-xs, w)

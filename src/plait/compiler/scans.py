@@ -137,7 +137,7 @@ class _Scan:
         """A matrix of the body, with the rows of all the trips."""
         length = self.node.attrs["length"]
         if (whole := self._whole_of(item)) is None:
-            whole = Value(item.spec.with_shape((length, *item.shape)), self.node.outputs[0].handler)
+            whole = Value(item.spec.with_shape((length, *item.shape)), self.node.inputs[0].handler)
             self.stacks[whole] = item
         self.uses[item] += 1
         return self._add(nodes, views.reshape, whole, shape=(length * item.shape[0], item.shape[1]))
@@ -177,7 +177,7 @@ class _Scan:
 
     def _add(self, nodes: list[Node], op: Op, *inputs: Value, **attrs: Any) -> Value:
         spec = op.infer(*[value.spec for value in inputs], **attrs)
-        nodes.append(Node(op, inputs, attrs, (Value(spec, self.node.outputs[0].handler),), self.node.line))
+        nodes.append(Node(op, inputs, attrs, (Value(spec, inputs[0].handler),), self.node.line))
         return nodes[-1].outputs[0]
 
     def _finish(self, nodes: list[Node], result: Value, value: Value) -> None:
