@@ -47,7 +47,9 @@ def test_one_bad_matrix_in_a_batch_raises(name):
     a = np.tile(np.eye(3), (50, 1, 1))
     a[31] = [[1, 2, 0], [2, 4, 0], [0, 0, 1]]
     call = pt.function(pt.linalg.cholesky if name == "cholesky" else lambda a: SOLVERS[name](pt, a))
-    with pytest.raises(np.linalg.LinAlgError, match=f"test_expansions.py.*{name}.*(singular|not positive definite)"):
+    with pytest.raises(
+        np.linalg.LinAlgError, match=rf"test_expansions.py.*{name}\(float64\[50, 3, 3.*(singular|not pos)"
+    ):
         call(a)
 
 

@@ -65,7 +65,8 @@ class Node:
 
     def blame(self, error: Error) -> Error:
         """Point an error that this node raised at the line that made it."""
-        return error.at(dispatch.describe_call(self.op.name, [value.spec for value in self.inputs]), self.line)
+        specs = self.op.shown_operands or [value.spec for value in self.inputs]
+        return error.at(dispatch.describe_call(self.op.name, specs), self.line)
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -37,6 +37,8 @@ class Op:
     """`(*sources)`: the loop form of an op that must fill a buffer. With neither form, compiled code calls `kernel`."""
     expansion: Callable[..., Any] | None = None
     """`(*inputs)`: the result in other primitives, or None. The CPU compiles that in place of a call of `kernel`."""
+    shown_operands: tuple[Any, ...] = ()
+    """The specs that its errors show, if it raises them for another op whose expansion it is part of."""
     checks: Callable[..., list[Check]] | None = None
     """`(*sources)`: the loop form of the conditions under which `kernel` raises."""
     bind: Callable[..., Callable[..., Any]] | None = None

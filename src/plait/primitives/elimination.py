@@ -52,9 +52,10 @@ def _over_rows(reduction: Op, x: Value) -> Value:
     return views.reshaped(reduction(x, axes=(0,)), (1, *x.shape[1:]))
 
 
-def _require(ok: Value, name: str, failure: str) -> None:
-    """Raise what the library's routine would, in the op's own name."""
-    replace(check, name=name, checks=partial(all_hold, error=lapack.BadMatrix))(ok, message=failure)
+def _require(ok: Value, failure: str, name: str, *operands: Value) -> None:
+    """Raise what the library's routine would, as that op on those operands."""
+    checks, specs = partial(all_hold, error=lapack.BadMatrix), tuple(value.spec for value in operands)
+    replace(check, name=name, checks=checks, shown_operands=specs)(ok, message=failure)
 
 
 def _eliminate(m: Value) -> tuple[list[Value], list[Value]]:
@@ -76,12 +77,10 @@ def _eliminate(m: Value) -> tuple[list[Value], list[Value]]:
     return [*rows, m], exchanges
 
 
-def solve(a: Value, b: Value, name: str = "solve") -> Value | None:
-    if not _is_small(a):
-        return None
+def _solution(a: Value, b: Value, name: str, *operands: Value) -> Value:
     rows, found = _eliminate(concat(_batch_last(a), _batch_last(b), axis=1))[0], list[Value]()
     is_regular = reduce(Value.__and__, [_at(row, 1, 0).ne(0) for row in rows])
-    _require(is_regular, name, lapack.SINGULAR)
+    _require(is_regular, lapack.SINGULAR, name, *operands)
     for row in reversed(rows):
         rest = _from(row, 1, 1 + len(found))
         for place, known in enumerate(found, 1):
@@ -90,8 +89,12 @@ def solve(a: Value, b: Value, name: str = "solve") -> Value | None:
     return _batch_first(concat(*found, axis=0))
 
 
+def solve(a: Value, b: Value) -> Value | None:
+    return _solution(a, b, "solve", a, b) if _is_small(a) else None
+
+
 def inv(a: Value) -> Value | None:
-    return solve(a, as_dtype(band(a).eq(0), a.dtype), "inv") if _is_small(a) else None
+    return _solution(a, as_dtype(band(a).eq(0), a.dtype), "inv", a) if _is_small(a) else None
 
 
 def _factors(a: Value) -> list[Value]:
@@ -128,5 +131,5 @@ def cholesky(a: Value) -> Value | None:
         columns.append(concat(full(root.spec.with_shape((done, *root.shape[1:])), 0), root, below, axis=0))
         m = _from(_from(m, 0, 1), 1, 1)
         m = m - views.spread(below, m.shape) * views.spread(views.moved(below, 0, 1), m.shape)
-    _require(reduce(Value.__and__, flags), "cholesky", lapack.INDEFINITE)
+    _require(reduce(Value.__and__, flags), lapack.INDEFINITE, "cholesky", a)
     return _batch_first(concat(*columns, axis=1))
