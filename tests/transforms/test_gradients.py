@@ -254,3 +254,31 @@ def test_assignments_into_a_tensor():
 
     rng = np.random.default_rng(0)
     pt.testing.check_grads(loss, rng.standard_normal((3, 3)), rng.standard_normal(3), order=2)
+
+
+def _only_if_positive(x, w):
+    return pt.sqrt(x * w) * pt.log(x * w) / w
+
+
+@pytest.mark.parametrize(
+    "guarded",
+    [
+        lambda x, w: pt.where(x > 0, _only_if_positive(x, w), 0),
+        lambda x, w: pt.vmap(lambda x: pt.cond(x > 0, lambda: _only_if_positive(x, w), lambda: 0 * x))(x),
+        lambda x, w: pt.vmap(
+            lambda x: pt.while_loop(lambda s: s[0] > 0, lambda s: (-s[0], _only_if_positive(s[0], w)), (x, 0 * x))[1]
+        )(x),
+    ],
+    ids=["where", "cond", "while_loop"],
+)
+def test_a_branch_not_taken_spoils_no_higher_derivative(guarded):
+    x, w, one = (pt.asarray(each, dtype=pt.float64) for each in ([-1, 2, 0, 3], 1.5, 1))
+
+    def forward(fn):
+        return lambda w: pt.jvp(fn, (w,), (one,))[1]
+
+    for orders in [(pt.grad, pt.grad), (pt.grad, forward), (forward, pt.grad), (pt.grad,) * 3]:
+        found, wanted = lambda w: pt.sum(guarded(x, w)), lambda w: pt.sum(_only_if_positive(x[1::2], w))
+        for derivative in orders:
+            found, wanted = derivative(found), derivative(wanted)
+        assert found(w).item() == pytest.approx(wanted(w).item(), rel=1e-12)

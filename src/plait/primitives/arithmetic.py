@@ -46,6 +46,11 @@ def _keeping_zeros(kernel: np.ufunc) -> Callable[[np.ndarray, np.ndarray], np.nd
     return keep
 
 
+def _zero_if_either_is(a: Value, b: Value) -> Value:
+    """The product of two tangents. In a branch that was not taken, one is zero and the other may be NaN."""
+    return where(a.eq(0), scale(a, b), scale(b, a))
+
+
 # A tangent times, or over, a slope; but zero stays zero where the slope is infinite or NaN. These cannot be a
 # `where`, whose own derivative at a zero tangent would be lost from second derivatives.
 scale: Elementwise = elementwise(
@@ -53,7 +58,7 @@ scale: Elementwise = elementwise(
     INEXACT,
     _keeping_zeros(np.multiply),
     lambda t, slope: select(t.eq(0), t, t * slope),
-    [lambda t, slope, y: slope, lambda t, slope, y: t],
+    [lambda t, slope, y: slope, Pull(lambda u, t, slope, y: _zero_if_either_is(u, t))],
     cost=2,
     kernel_cost=6,
 )
@@ -62,7 +67,10 @@ unscale: Elementwise = elementwise(
     INEXACT,
     _keeping_zeros(np.divide),
     lambda t, slope: select(t.eq(0), t, t / slope),
-    [Pull(lambda u, t, slope, y: unscale(u, slope)), Pull(lambda u, t, slope, y: -unscale(scale(u, y), slope))],
+    [
+        Pull(lambda u, t, slope, y: unscale(u, slope)),
+        Pull(lambda u, t, slope, y: -unscale(_zero_if_either_is(u, y), slope)),
+    ],
     cost=7,
 )
 
