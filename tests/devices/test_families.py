@@ -119,3 +119,31 @@ def test_bad_calls_are_still_refused():
             x + pt.ones(n + 1)
         with pytest.raises(pt.errors.OutOfRange, match=f"test_families.py.*take.*index {n} is out"):
             pt.take(x, pt.arange(1, n + 1))
+
+
+def test_ties_in_a_sort_share_the_gradient_with_the_same_bits(monkeypatch):
+    def run(n):
+        x, weights = drawn([(3, "n")] * 2, n)
+        return bits(pt.vjp(pt.sort, pt.sign(x))[1](weights))
+
+    shared, own = both_ways(monkeypatch, run, [*range(10, 24), 5, 6, 7, 8])
+    assert shared == own
+
+
+def _forward_over_the_way_back(x):
+    y, pull = pt.vjp(pt.cumulative_sum, x)
+    return pt.jvp(lambda ct: pull(ct)[0], (y,), (y,)), pt.vmap(pull)(pt.stack([y, y]))
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x: with_gradients(pt.cumulative_prod, x),
+        lambda x: with_gradients(pt.grad(pt.prod), x),
+        _forward_over_the_way_back,
+    ],
+    ids=["running product", "second of a product", "transformed later"],
+)
+def test_derivatives_that_need_the_sizes(fn, monkeypatch):
+    shared, own = both_ways(monkeypatch, lambda n: bits(fn(*drawn([("n",)], n))), range(10, 24))
+    assert shared == own

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from plait.base.dims import Undecidable
 from plait.base.errors import Error, Unimplemented, user_line
 from plait.core import context, scope
 from plait.core.placement import place, require_placed, warn_once
@@ -47,7 +48,14 @@ def call(graph: "Graph", inputs: Sequence["Value"], near: "Device | None" = None
     if (short_cut := graph.derived.get(key)) and (results := short_cut(*inputs)) is not None:
         return results
     if (top := transform_for(inputs)) is not None:
-        return top.call(graph, inputs)
+        try:
+            return top.call(graph, inputs)
+        except Undecidable:  # some derivatives need the sizes that the graph only names
+            from plait.core.pieces import sized_for
+
+            if (sized := sized_for(graph, inputs)) is graph:
+                raise
+        return top.call(sized, inputs)
     device = place(inputs) or _unplaced(near)
     if device.wraps and not all(device.accepts(node.op) for node in graph.nodes):
         return graph.replay(inputs, device)

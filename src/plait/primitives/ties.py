@@ -45,10 +45,6 @@ def _along(row: Value, length: Dim) -> Value:
 def shared_among_ties(terms: Value, ordered: Value) -> Value:
     """Each term replaced by the mean of those at which `ordered` has the same value."""
     axis, length = ordered.ndim - 1, ordered.shape[-1]
-    if isinstance(length, int) and length <= _FEW:
-        terms, others = (views.reshaped(x, (*x.shape[:-1], 1, length)) for x in (terms, ordered))
-        pairs = _are_tied(_along(ordered, length), views.spread(others, (*ordered.shape, length)))
-        return _share(terms, pairs, pairs)
     places, wide = positions(ordered.shape, axis, ordered), ordered.dtype.widened
     rows = [positions(ordered.shape, each, ordered) for each in range(axis)]
     before = concat(
@@ -62,6 +58,15 @@ def shared_among_ties(terms: Value, ordered: Value) -> Value:
         for each in (as_dtype(terms, wide), zeros.like(1))
     )
     return as_dtype(totals / counts, terms.dtype)
+
+
+def _shared_among_chosen(terms: Value, chosen: Value) -> Value:
+    """The same, quicker for a few. Not for a sort, whose eager calls of many lengths must share one way to round."""
+    if not dims.surely_at_most(count := chosen.shape[-1], _FEW):
+        return shared_among_ties(terms, chosen)
+    terms, others = (views.reshaped(x, (*x.shape[:-1], 1, count)) for x in (terms, chosen))
+    pairs = _are_tied(_along(chosen, count), views.spread(others, (*chosen.shape, count)))
+    return _share(terms, pairs, pairs)
 
 
 def _infer_ranked(x: Spec, *indices: Spec, axis: int) -> Spec:
@@ -82,14 +87,14 @@ def _tied_with_last(x: Value, chosen: Value) -> tuple[Value, Value]:
 def _ranked_jvp(tangents: Sequence[Value], inputs: Sequence[Value], chosen: Value, axis: int) -> Value:
     (x, *indices), tangent = inputs, tangents[0]
     of_all, of_chosen = _tied_with_last(x, chosen)
-    earlier = shared_among_ties(gather(tangent, *indices, axis=axis), chosen)
+    earlier = _shared_among_chosen(gather(tangent, *indices, axis=axis), chosen)
     return where(of_chosen, _along(_share(tangent, of_all, of_all), chosen.shape[-1]), earlier)
 
 
 def _ranked_vjp(ct: Value, inputs: Sequence[Value], chosen: Value, wanted: Sequence[bool], axis: int) -> Tangents:
     x, *indices = inputs
     of_all, of_chosen = _tied_with_last(x, chosen)
-    earlier = scatter(full(x.spec, 0), shared_among_ties(ct, chosen), *indices, axis=axis, mode="set")
+    earlier = scatter(full(x.spec, 0), _shared_among_chosen(ct, chosen), *indices, axis=axis, mode="set")
     return [where(of_all, _along(_share(ct, of_chosen, of_all), x.shape[-1]), earlier), *[None] * len(indices)]
 
 
