@@ -530,3 +530,23 @@ def test_reads_are_seen_after_an_op_has_raised():
     assert f(pt.ones(2)).tolist() == [4, 4]
     settings.factor = 3
     assert f(pt.ones(2)).tolist() == [6, 6]
+
+
+@pytest.mark.parametrize("wrap", [pt.function, lambda fn: fn], ids=["compiled", "eager"])
+def test_code_that_an_op_runs_for_its_options_is_not_stale(wrap):
+    settings = types.SimpleNamespace(axis=0, size=2)
+
+    class Axis:
+        def __index__(self):
+            return settings.axis
+
+    def sizes():
+        yield settings.size
+
+    axis, x = Axis(), pt.ones((2, 3))
+    f = wrap(lambda x: (pt.sum(x, axis=axis), pt.broadcast_to(x[0, 0], sizes())))
+    assert [y.shape for y in f(x)] == [(3,), (2,)]
+    settings.axis = 1
+    assert [y.shape for y in f(x)] == [(2,), (2,)]
+    settings.size = 5
+    assert [y.shape for y in f(x)] == [(2,), (5,)]

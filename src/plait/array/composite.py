@@ -6,7 +6,7 @@ handler whole: a device can then run it as one kernel, and autodiff can record i
 
 import functools
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from types import NoneType
+from types import EllipsisType, NoneType
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar, cast
 
 import numpy as np
@@ -39,6 +39,7 @@ _PLANS = 512  # for each op
 _FEW_TRACES = 4
 _OWN_KEYS, _PLAIN_OPTIONS = frozenset({int, type(None)}), frozenset({bool, str, DType})
 _DATA, _SEQUENCES, _BY_TEXT = (Tensor, np.ndarray), (tuple, list), (float, complex, np.generic)
+_FROZEN = int, str, bytes, range, type, np.dtype, NoneType, EllipsisType
 
 
 class _Traced(NamedTuple):
@@ -80,7 +81,7 @@ class Composite:
             active = current()
             if active.trace is not None or key is None:
                 tensors = list(map(Tensor, values))
-                return unwatched(run, tensors) if self.is_built_in else run(tensors)
+                return unwatched(run, tensors) if self.is_built_in and key is not None else run(tensors)
             top = dispatch.transform_for(values)
             if top is None and active.observer is None and (found := self.sited.get((key, active[SITE]))):
                 (direct, device, spec), may_queue = found
@@ -95,7 +96,7 @@ class Composite:
             exact = key if active.context is None else (key, active.context.default_float)
             traced = self.traces.get(exact)
             if traced is None and len(self.traces) >= _FEW_TRACES and (traced := self._of_family(exact, values, run)):
-                results = top.call(traced.graph, values) if top else dispatch.call(traced.graph, values)
+                results = dispatch.call(traced.graph, values)
                 return traced.pack(list(map(Tensor, results))) if traced.pack else Tensor(results[0])
             try:
                 traced = traced or self.traces.put(exact, _trace(self.name, run, [value.spec for value in values]))
@@ -256,8 +257,8 @@ def _pair(op: Composite, x1: Any, x2: Any) -> tuple[Value, Value]:
 def composite(tensors: int = 1) -> Callable[[F], F]:
     """A public op whose first `tensors` arguments are converted to tensors.
 
-    Tensors among the other arguments, or in lists there, are inputs too. Everything else must be hashable, and the
-    function may depend on nothing but its arguments. It returns a tensor, or a tuple or list of them.
+    Tensors among the other arguments, or in lists there, are inputs too. A call with an object that could change is
+    not traced. The function may depend on nothing but its arguments, and returns a tensor, or a tuple or list of them.
     """
 
     def decorate(fn: F) -> F:
@@ -328,7 +329,10 @@ def _describe(arg: Any, values: list[Value]) -> Any:
     if isinstance(arg, np.ndarray):
         values.append(value := as_tensor(arg)._value)
         return value.spec
-    return type(arg), repr(arg) if isinstance(arg, _BY_TEXT) else arg
+    if isinstance(arg, _BY_TEXT):
+        return kind, repr(arg)
+    # Any other object, such as an iterator, may change or run the user's code. A list makes the key unhashable.
+    return (kind, arg) if isinstance(arg, _FROZEN) or kind.__module__.startswith("plait.") else []
 
 
 def _refill(arg: Any, tensors: Any, ints: Any) -> Any:

@@ -1,9 +1,7 @@
 """Functions that rearrange, split and join tensors."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
-
-import numpy as np
 
 from plait.array.composite import composite, unary
 from plait.array.convert import (
@@ -23,8 +21,6 @@ from plait.base import dims
 from plait.base.errors import InvalidArgument
 from plait.primitives import assembly, casts, views
 from plait.primitives.families import replaced, require_matrices
-
-_LISTS = (list, tuple)
 
 
 def reshape(x: Operand, /, shape: Any, *, copy: bool | None = None) -> Tensor:
@@ -117,31 +113,18 @@ def _tensors(arrays: Sequence[Operand]) -> list[Tensor]:
     return tensors
 
 
-def _listed(arrays: Any) -> Any:
-    """A plan sees into lists and tuples alone. It would keep the first tensors of a view such as `dict.values()`."""
-    return arrays if isinstance(arrays, Tensor | np.ndarray) or not isinstance(arrays, Iterable) else list(arrays)
-
-
+@composite(0)
 def concat(arrays: Sequence[Operand], /, *, axis: int | None = 0) -> Tensor:
     """The tensors joined along an axis that they have, or flattened and joined if that is None."""
-    return _concat(arrays if type(arrays) in _LISTS else _listed(arrays), axis)
-
-
-@composite(0)
-def _concat(arrays: Sequence[Operand], axis: int | None) -> Tensor:
     tensors = [reshape(x, -1) if axis is None else x for x in _tensors(arrays)]
     dtype = result_type(*tensors)
     values = [casts.as_dtype(x._value, dtype) for x in tensors]
     return Tensor(assembly.concat(*values, axis=as_axis(axis or 0, tensors[0].ndim)))
 
 
+@composite(0)
 def stack(arrays: Sequence[Operand], /, *, axis: int = 0) -> Tensor:
     """Tensors of one shape joined along a new axis."""
-    return _stack(arrays if type(arrays) in _LISTS else _listed(arrays), axis)
-
-
-@composite(0)
-def _stack(arrays: Sequence[Operand], axis: int) -> Tensor:
     tensors = _tensors(arrays)
     if len(shapes := list(dict.fromkeys(x.shape for x in tensors))) > 1:
         raise InvalidArgument(f"the shapes must be equal, not {shapes[0]} and {shapes[1]}")
