@@ -10,12 +10,13 @@ from typing import Any, ClassVar
 import numpy as np
 
 from plait.array import elementwise, indexing, manipulation, products, statistics, updates
-from plait.array.convert import SCALARS, moved_to
+from plait.array.convert import SCALARS
 from plait.array.tensor import Tensor
 from plait.base.errors import Error, InvalidArgument
 from plait.base.ownership import ALONE, references
 from plait.core import context, dispatch
 from plait.core.scope import current
+from plait.core.value import moved_to
 
 Unary = Callable[[Any], Tensor]
 Binary = Callable[[Any, Any], Tensor]

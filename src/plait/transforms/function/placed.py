@@ -2,13 +2,12 @@
 
 from collections.abc import Sequence
 
-from plait.array.convert import moved_to
 from plait.base.cache import Cache
 from plait.core import context, dispatch, scope
 from plait.core.graph import Graph, Node
 from plait.core.handler import Device, Values
 from plait.core.pieces import ALONE, Piece, cut, run_pieces, sized_for
-from plait.core.value import Value
+from plait.core.value import Value, moved_to
 from plait.transforms.function import passes
 
 _SIZES = 64
