@@ -37,9 +37,7 @@ class Host:
             raise node.blame(step.check.error(witness, *[dims.substitute(size, sizes) for size in step.check.sizes]))
         if (known := self._calls.get(key := (request, *words[count:]))) is None:
             specs = substitute_attr(tuple(value.spec for value in node.inputs + node.outputs), sizes)
-            forms = [
-                (spec.shape, spec.dtype.dtype, ctypes.c_char * (spec.size * spec.dtype.itemsize)) for spec in specs
-            ]
+            forms = [(x.shape, x.dtype.dtype, ctypes.c_char * (x.size * x.dtype.itemsize)) for x in specs]
             known = self._calls.put(key, (forms, substitute_attr(node.attrs, sizes)))
         places = zip(known[0], words, strict=False)
         arrays = [np.ndarray(shape, dtype, memory.from_address(start)) for (shape, dtype, memory), start in places]
