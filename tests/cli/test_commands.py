@@ -66,6 +66,38 @@ def test_run(plait):
         np.testing.assert_array_equal(load(name), X * [1, 10, 100])
 
 
+@pytest.mark.parametrize("dtype", ["float64", ">f4", "float16", "int64", "uint8"])
+def test_an_input_is_converted_to_the_models_dtype(plait, dtype):
+    np.save("lr=1.npy", np.array([[1, 2, 3]], dtype))
+    assert plait("run", "m.plait", "lr=1.npy", "--json")["y"]["values"] == [[1, 20, 300]]
+
+
+def test_an_integer_input_takes_only_what_it_can_hold(plait, capsys):
+    pt.save("ids.plait", lambda ids: ids, pt.Spec((1,), pt.int8))
+    np.save("ids.npy", [-7.0])
+    assert plait("run", "ids.plait", "ids.npy", "--json")["output0"]["values"] == [-7]
+    for value in (0.5, 128, np.nan):
+        np.save("ids.npy", [value])
+        assert main(["run", "ids.plait", "ids.npy"]) == 1 and "int8, cannot hold" in capsys.readouterr().err
+
+
+def test_an_archive_gives_inputs_by_name(plait):
+    pt.save("two.plait", lambda a, b: a - b, pt.ones(1), pt.ones(1))
+    np.savez_compressed("both.npz", b=[2.0], a=[7.0], labels=np.array([print], object))
+    np.savez("lone.npz", [1.0])
+    plait("run", "two.plait", "both.npz", "-o", "five.safetensors")
+    for files, value in (
+        (["both.npz"], 5),
+        (["b=both.npz", "a=lone.npz"], -1),
+        (["a=five.safetensors", "b=both.npz"], 3),
+    ):
+        assert plait("run", "two.plait", *files, "--json")["output0"]["values"] == [value]
+
+
+def test_short_help(plait):
+    assert plait("run", "-h") == plait("run", "--help")
+
+
 def test_convert(plait):
     result = plait("convert", "m.plait", "fixed.plait", "--size", "batch=2", "--json")
     assert result == {"path": "fixed.plait", "bytes": os.path.getsize("fixed.plait")}
@@ -133,6 +165,11 @@ def test_boxes_never_overlap_and_edges_keep_their_ends():
         (["run", "m.plait", "x.npy", "x=x.npy"], 1, "given twice"),
         (["run", "m.plait", "x=m.plait"], 1, "not a .npy file"),
         (["run", "m.plait", "x=pickled.npy"], 1, "not a .npy file"),
+        (["run", "m.plait", "pickled.npz"], 1, "not a .npz file"),
+        (["run", "m.plait", "cut.npz"], 1, "not a .npz file"),
+        (["run", "m.plait", "others.npz"], 1, "none of the inputs ['x']; it holds ['a', 'b']"),
+        (["run", "m.plait", "huge.npy"], 1, "float32, cannot hold"),
+        (["run", "m.plait"], 1, "add x=FILE"),
         (["run", "m.plait", "x.npy", "-o", "y.txt"], 1, ".safetensors"),
         (["run", "m.plait", "x.npy", "--device", "CPU:9"], 1, "no device"),
         (["bench", "m.plait", "--size", f"batch={10**17}"], 1, "too large"),
@@ -147,6 +184,10 @@ def test_boxes_never_overlap_and_edges_keep_their_ends():
 def test_an_error_is_one_line(capsys, arguments, status, reason):
     np.save("pickled.npy", np.array([print], object))
     np.save("dates.npy", np.zeros(1, "M8[s]"))
+    np.save("huge.npy", [[1, 2, 1e300]])
+    np.savez("pickled.npz", x=np.array([print], object))
+    np.savez("others.npz", a=X, b=X)
+    Path("cut.npz").write_bytes(Path("others.npz").read_bytes()[:-40])
     assert main(arguments) == status
     out, err = capsys.readouterr()
     assert out == "" and reason in err and err.startswith("plait: ") and err[:-1].isprintable()

@@ -11,7 +11,12 @@ import plait
 from plait.base.errors import Error, user_line
 from plait.cli.output import printable
 
-app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+app = typer.Typer(
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
 
 Json = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
 
@@ -35,7 +40,7 @@ def command(fn: Callable[..., None]) -> Callable[..., None]:
 def _options(
     context: typer.Context, version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False
 ) -> None:
-    """Inspect, run, convert and time models."""
+    """Inspect, run, convert and time models, and start the workers of a cluster."""
     if version or context.invoked_subcommand is None:
         print(f"plait {plait.__version__}" if version else context.get_help())
         raise typer.Exit

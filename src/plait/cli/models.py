@@ -12,7 +12,9 @@ from plait.cli import output
 from plait.cli.app import Json, command
 
 Source = Annotated[str, typer.Argument(metavar="MODEL", help="A .plait, .onnx, .pb or .pbtxt file, or a SavedModel.")]
-Files = Annotated[list[str] | None, typer.Argument(metavar="[NAME=FILE.npy]...", help="The value of an input.")]
+Files = Annotated[
+    list[str] | None, typer.Argument(metavar="[NAME=FILE]...", help="Inputs: .npy, .npz or .safetensors.")
+]
 Sizes = Annotated[list[str] | None, typer.Option("--size", metavar="NAME=N", help="The value of a named size.")]
 Device = Annotated[str, typer.Option(help="Where to run it, such as GPU:0.")]
 
@@ -56,6 +58,8 @@ def run(
     with output.progress(f"Loading {source}") as update, pt.device(device):
         model = pt.load(source)
         inputs = tensors.read(model, files or [])
+        if missing := [name for name in model.inputs if name not in inputs]:
+            raise pt.errors.InvalidArgument(f"its inputs are {list(model.inputs)}; add {missing[0]}=FILE")
         update("Compiling and running")
         results = model(**inputs)
         if target:
