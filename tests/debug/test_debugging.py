@@ -24,6 +24,11 @@ def test_print_happens_at_each_call_and_lane(wrap, capsys):
     assert capsys.readouterr().out == "".join(f"{{%s}} {n}.0 [{n}.]\n" for n in range(1, 5))
 
 
+def test_print_refuses_to_drop_its_values():
+    with pytest.raises(pt.errors.InvalidArgument, match="shows no value"):
+        pt.debug.print("loss", A(1.0))
+
+
 def forward(x):
     y = x - 2
     z = pt.log(y)

@@ -131,6 +131,15 @@ def test_impossible_headers_are_refused(path, contents):
         load(path)
 
 
+def test_another_format_is_named(tmp_path):
+    np.savez(tmp_path / "a.npz", np.ones(9))
+    np.save(tmp_path / "a.npy", np.ones(9))
+    for name, kind in ("a.npz", "a zip archive"), ("a.npy", "a .npy file"):
+        for read in load, pt.load:
+            with pytest.raises(DataLoss, match=f"looks like {kind}"):
+                read(tmp_path / name)
+
+
 def test_a_later_version_is_not_called_damage(path):
     blank = handmade({"__metadata__": {"plait.crc32": "00000000", "plait.version": "2"}})
     path.write_bytes(blank.replace(b"00000000", b"%08x" % zlib.crc32(blank)))
@@ -203,6 +212,7 @@ def test_bad_calls_leave_the_old_file(path):
         (InvalidArgument, "'a.b' is taken", lambda: save(path, {"a.b": 1, "a": {"b": 2}})),
         (InvalidArgument, "is taken", lambda: save(path, {"__metadata__": 1})),
         (InvalidArgument, "neither a path", lambda: save(None, 1)),
+        (InvalidArgument, "save: its first argument, of type Linear", lambda: save(pt.nn.Linear(1, 1), path)),
         (InvalidArgument, "is a folder", lambda: save(path.parent, 1)),
         (InvalidArgument, "is a folder", lambda: load(path.parent)),
         (InvalidArgument, "is a file", lambda: save(path / "inner", 1)),

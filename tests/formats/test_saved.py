@@ -137,6 +137,12 @@ def test_what_cannot_be_saved_leaves_the_old_file(path, arguments, kind, reason)
     assert list(path.parent.iterdir()) == [path] and path.read_bytes() == b"old"
 
 
+def test_a_dict_of_inputs_must_be_spread(path):
+    pt.save(path, lambda x: -x, X)
+    with pytest.raises(errors.InvalidArgument, match="spread a dict"):
+        pt.load(path)({"x": X})
+
+
 def test_paths_that_hold_no_model(path, monkeypatch):
     with pytest.raises(errors.NotFound, match="no file"):
         pt.load(path)

@@ -249,6 +249,7 @@ X, W = pt.ones((1, 4, 4, 2)), pt.ones((3, 3, 2, 3))
     [
         (lambda: nn.conv2d(X[0], W), "batch, height, width, channels"),
         (lambda: nn.conv2d(X, W[0]), "the weights must be"),
+        (lambda: nn.conv2d(pt.moveaxis(X, -1, 1), W), "channels come last"),
         (lambda: nn.conv2d(X, W[:, :, :1]), "2 channels, but the weights take 1"),
         (lambda: nn.conv2d(X, W[:, :, :1], groups=2), "3 output channels do not divide"),
         (lambda: nn.conv2d(X, W, stride=0), "stride must be at least 1"),

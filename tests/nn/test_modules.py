@@ -41,6 +41,11 @@ def test_repr_shows_shapes_and_settings():
     )
 
 
+def test_sequential_refuses_a_class_in_place_of_a_layer():
+    with pytest.raises(pt.errors.InvalidArgument, match="Dropout is a class"):
+        nn.Sequential(nn.relu, nn.Dropout)
+
+
 def test_sequential_is_a_tree_of_variables_and_follows_edits_when_compiled():
     model, x = nn.Sequential(nn.Linear(2, 3), nn.relu), pt.asarray([[1.0, -2.0]])
     assert all(isinstance(leaf, pt.Variable) for leaf in pt.tree.leaves(model))

@@ -282,3 +282,14 @@ def test_a_branch_not_taken_spoils_no_higher_derivative(guarded):
         for derivative in orders:
             found, wanted = derivative(found), derivative(wanted)
         assert found(w).item() == pytest.approx(wanted(w).item(), rel=1e-12)
+
+
+def test_a_loss_that_gives_a_pair_is_told_of_has_aux():
+    with pytest.raises(InvalidArgument, match="pass has_aux=True"):
+        pt.grad(lambda x: (x * x, x))(1.0)
+
+
+def test_a_cotangent_of_another_structure_is_shown_in_outline():
+    _, pull = pt.vjp(lambda x: (x, x), A(1.0))
+    with pytest.raises(InvalidArgument, match=r"structure: \(\*, \*\) and \{'w': \*\}$"):
+        pull({"w": A(1.0)})

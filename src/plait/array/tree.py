@@ -62,7 +62,14 @@ def matching_leaves(structure: Structure, tree: Any) -> list[Any]:
     try:
         return structure.flatten_up_to(tree)
     except ValueError:
-        raise InvalidArgument(f"the trees differ in structure: {structure} and {flatten(tree)[1]}"[:1000]) from None
+        outlines = _outline(structure), _outline(flatten(tree)[1])
+        raise InvalidArgument("the trees differ in structure: {:.500} and {:.500}".format(*outlines)) from None
+
+
+def _outline(structure: Structure) -> str:
+    """Such as `(*, {'w': *})`, without the names of optree's own classes."""
+    inside = str(structure).removeprefix("PyTreeSpec(").removesuffix(")").rsplit(", namespace=", 1)[0]
+    return inside.replace("CustomTreeNode", "")
 
 
 def map(fn: Callable[..., Any], tree: Any, *others: Any) -> Any:

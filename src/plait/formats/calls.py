@@ -1,6 +1,8 @@
 """What each public function that takes a path does around its work."""
 
-from plait.base.errors import Error, FailedPrecondition
+import os
+
+from plait.base.errors import Error, FailedPrecondition, InvalidArgument
 from plait.base.storage import Location
 from plait.core import scope
 
@@ -9,6 +11,9 @@ class FileCall:
     """Refuses to be traced. Makes errors name the user's line and the file, unless they point elsewhere already."""
 
     def __init__(self, name: str, path: Location) -> None:
+        if not isinstance(path, str | os.PathLike):
+            reason = f"its first argument, of type {type(path).__name__}, is neither a path nor a URL"
+            raise InvalidArgument(reason).at(name)
         self.text = f"{name}({path!s:.500})"
 
     def __enter__(self) -> None:

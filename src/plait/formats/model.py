@@ -129,6 +129,8 @@ class Model(Module):
         return {x._cell for _, x in map(self.variable, cells) if isinstance(x, Variable)}
 
     def _values(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Value]:
+        if args and isinstance(args[0], dict):
+            raise InvalidArgument("it takes each input by itself; spread a dict with **")
         wanted = self._code.inputs
         given = dict(zip(wanted, args, strict=False)) | kwargs
         if len(args) + len(kwargs) != len(wanted) or given.keys() != wanted.keys():

@@ -40,8 +40,6 @@ def save(path: Location, fn: Callable[..., Any], /, *examples: Any) -> None:
 
 def format_of(path: Location) -> str:
     """The name of the module that reads such a path."""
-    if not isinstance(path, str | os.PathLike):
-        raise InvalidArgument("that is neither a path nor a URL")
     is_folder = os.path.isdir(os.path.expanduser(path))
     return "tensorflow" if is_folder else _BY_SUFFIX.get(os.path.splitext(path)[1].lower(), "saved")
 
@@ -54,4 +52,4 @@ def format_module(name: str) -> Any:
             raise
         extra = name.partition(".")[0]
         advice = f'install it with `pip install ".[{extra}]"` in Plait\'s folder'
-        raise FailedPrecondition(f"this format needs the {extra} extra, as {error.name} is missing; {advice}") from None
+        raise FailedPrecondition(f"this format needs the {extra} extra ({error}); {advice}") from None

@@ -52,7 +52,9 @@ def convolve_over(
     windows = Windows(x, rank, size, stride, padding, dilation)
     (groups,) = per_axis(groups, 1, "the number of groups")
     if x.shape[-1] != n_in * groups:
-        raise InvalidArgument(f"the input's last axis has {x.shape[-1]} channels, but the weights take {n_in * groups}")
+        fault = f"the input's last axis has {x.shape[-1]} channels, but the weights take {n_in * groups}"
+        cure = "; channels come last, so pt.moveaxis(x, 1, -1) would fit" if x.shape[1] == n_in * groups else ""
+        raise InvalidArgument(fault + cure)
     if n_out % groups:
         raise InvalidArgument(f"{n_out} output channels do not divide into {groups} groups")
     patches, taps = windows.of(x), math.prod(size)

@@ -84,6 +84,8 @@ class Sequential(Module):
     def __init__(self, *layers: Callable[[Any], Any]) -> None:
         if not all(map(callable, layers)):
             raise InvalidArgument("each argument must be a module or a function; spread a list with *").at("Sequential")
+        if classes := [layer.__name__ for layer in layers if isinstance(layer, type) and issubclass(layer, Module)]:
+            raise InvalidArgument(f"{classes[0]} is a class; make a layer with {classes[0]}(...)").at("Sequential")
         self.layers = [layer if isinstance(layer, Module) else Apply(layer) for layer in layers]
 
     def __call__(self, x: Any) -> Any:

@@ -104,9 +104,9 @@ def value_and_grad(
         result = recording.result
         if not isinstance(result, Tensor) or result.shape or result.dtype.kind != "float":
             what = result._value.spec if isinstance(result, Tensor) else type(result).__name__
-            raise InvalidArgument(f"the function must return a float with no axes, not {what}; sum it, or use vjp").at(
-                "grad"
-            )
+            is_pair = isinstance(result, tuple) and len(result) == 2 and not has_aux
+            cure = "pass has_aux=True if the second item is extra" if is_pair else "sum it, or use vjp"
+            raise InvalidArgument(f"the function must return a float with no axes, not {what}; {cure}").at("grad")
         gradients = recording.pull_back([full(result._value.spec, 1)], recording.entries)
         recording.commit()
         return (result, recording.aux) if has_aux else result, gradients[0] if isinstance(argnums, int) else gradients

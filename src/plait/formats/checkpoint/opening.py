@@ -22,7 +22,7 @@ class Decoder(Protocol):
 @contextmanager
 def opened(path: Location) -> Iterator[Decoder]:
     """A file of that very name is safetensors. TensorFlow names a checkpoint by how the names of its files begin."""
-    if isinstance(path, str | os.PathLike) and not _is_file(path) and _is_file(f"{os.fspath(path)}.index"):
+    if not _is_file(path) and _is_file(f"{os.fspath(path)}.index"):
         from plait.formats.models import format_module  # which would slow down the import of this package
 
         yield format_module("tensorflow").Bundle(os.fspath(path))

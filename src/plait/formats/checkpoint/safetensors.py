@@ -28,6 +28,12 @@ CODES = {dtypes.bool_: "BOOL", dtypes.bfloat16: "BF16", dtypes.complex64: "C64"}
 _DTYPES = {code: dtype for dtype, code in CODES.items()}
 _FLOAT8 = {f"F8_{kind.upper()}": f"float8_{kind}" for kind in ("e5m2", "e4m3fnuz", "e5m2fnuz")}
 _FLOAT8 |= {"F8_E4M3": "float8_e4m3fn", "F8_E8M0": "float8_e8m0fnu"}
+_OTHER_FORMATS = {
+    b"PK\x03\x04": "a zip archive, such as a .pt, .keras or .npz file; convert it with the library that wrote it",
+    b"\x89HDF": "HDF5; convert it with the library that wrote it",
+    b"\x93NUMPY": "a .npy file, which np.load reads",
+    b"version ": "a Git LFS pointer; fetch the file itself with `git lfs pull`",
+}
 
 
 class Entry(NamedTuple):
@@ -76,7 +82,8 @@ class Reader:
         file.seek(0)
         length = int.from_bytes(prefix := file.read(8), "little")
         if length > min(size - 8, MAX_HEADER_BYTES):
-            raise DataLoss("its header does not fit in it")
+            others = (f"it looks like {kind}" for start, kind in _OTHER_FORMATS.items() if prefix.startswith(start))
+            raise DataLoss(next(others, "its header does not fit in it"))
         self.header = prefix + file.read(length)
         try:
             fields = json.loads(self.header[8:].decode(), object_pairs_hook=_without_repeats)

@@ -98,7 +98,7 @@ def _places(tree: Any) -> list[tuple[Tensor, list[str]]]:
     places: dict[int, tuple[Tensor, list[str]]] = {}
     for name, leaf in _named_leaves(tree).items():
         if not isinstance(leaf, Tensor):
-            raise InvalidArgument(f"{name} is a {type(leaf).__name__}, which cannot be filled; use a pt.Variable")
+            raise InvalidArgument(f"{name} is of type {type(leaf).__name__}, which cannot be filled; use a pt.Variable")
         places.setdefault(id(leaf), (leaf, []))[1].append(name)
     return list(places.values())
 

@@ -29,7 +29,9 @@ def save(path: Location, model: Model) -> None:
 def _proto(model: Model) -> onnx.ModelProto:
     program, names = model.program(), list(model.inputs)
     if program.writes:
-        raise Unimplemented("a function that assigns to variables or draws random numbers")
+        raise Unimplemented(
+            "a function that assigns to variables or draws random numbers, as a module may until .eval() is called"
+        )
     graph, b = simplify(program.graph), Builder([*model.inputs, *model.outputs])
     if total(value.spec.size * value.dtype.itemsize for value in graph.inputs[len(names) :]) > _MOST_BYTES:
         raise ResourceExhausted("an ONNX file may have 2 GiB, and the weights take more; use Plait's own format")
