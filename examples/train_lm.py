@@ -59,9 +59,10 @@ def train(model, data, steps, dtype, checkpoint):
     text_id = zlib.crc32(data.numpy())
     state = {"model": model, "optimizer": optimizer, "random": pt.random.default, "text_id": pt.Variable(text_id)}
     if checkpoint and checkpoint.exists():
-        pt.checkpoint.restore(checkpoint, state)
+        pt.checkpoint.restore(checkpoint, {"text_id": state["text_id"]}, partial=True)
         if state["text_id"] != text_id:
             sys.exit(f"error: {checkpoint} was trained on another text")
+        pt.checkpoint.restore(checkpoint, state)
 
     def loss_of(model, batch):
         working = pt.tree.map(lambda weight: weight.astype(dtype), model)  # the optimizer's copy stays float32

@@ -66,9 +66,10 @@ def test_a_killed_run_resumes_and_ends_with_the_bits_of_an_unbroken_one(run, tex
     assert broken.read_bytes() == whole.read_bytes()
     assert resumed.split("\n\n", 1)[1].rsplit("\n\n", 1)[0] in unbroken
 
-    text.write_bytes(TEXT[::-1].encode())
-    with pytest.raises(SystemExit, match="trained on another text"):
-        run(*options, broken)
+    for other in (TEXT[::-1], TEXT + "#"):
+        text.write_bytes(other.encode())
+        with pytest.raises(SystemExit, match="trained on another text"):
+            run(*options, broken)
 
 
 def test_bfloat16_learns_with_float32_weights(run, text, tmp_path):
