@@ -21,8 +21,6 @@ from plait.array.constants import nan as nan
 from plait.array.constants import newaxis as newaxis
 from plait.array.constants import pi as pi
 from plait.array.convert import asarray as asarray
-from plait.array.convert import broadcast_shapes as broadcast_shapes
-from plait.array.convert import result_type as result_type
 from plait.array.creation import arange as arange
 from plait.array.creation import empty as empty
 from plait.array.creation import empty_like as empty_like
@@ -66,6 +64,8 @@ from plait.array.padding import tile as tile
 from plait.array.products import matmul as matmul
 from plait.array.products import tensordot as tensordot
 from plait.array.products import vecdot as vecdot
+from plait.array.promotion import broadcast_shapes as broadcast_shapes
+from plait.array.promotion import result_type as result_type
 from plait.array.searching import isin as isin
 from plait.array.searching import nonzero as nonzero
 from plait.array.searching import searchsorted as searchsorted

@@ -93,6 +93,9 @@ def test_constants_that_compare_equal_are_kept_apart():
         (lambda: pt.linalg.inv(pt.ones((2, 3))), ValueError, "square"),
         (lambda: pt.linalg.inv(pt.ones((2, 2))), np.linalg.LinAlgError, "singular"),
         (lambda: pt.function(pt.linalg.cholesky)(-pt.eye(2)), np.linalg.LinAlgError, "positive definite"),
+        (lambda: pt.Tensor([1.0]), ValueError, "pt.asarray"),
+        (lambda: pt.random.uniform(2, 5, (3,)), ValueError, "shape goes first"),
+        (lambda: pt.random.normal(0.0, 1.0, (3,)), ValueError, "shape goes first"),
         (lambda: pt.execute("scale", [pt.ones(1)] * 3), ValueError, "2 operands"),
     ],
 )

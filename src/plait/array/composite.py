@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar, cast
 
 import numpy as np
 
-from plait.array.convert import SCALARS, as_tensor, operands, scalar_beside
+from plait.array.convert import as_tensor, operands, scalar_beside
+from plait.array.promotion import SCALARS
 from plait.array.tensor import Tensor, blank_tensor
 from plait.base.cache import Cache, cached_property
 from plait.base.dims import Dim

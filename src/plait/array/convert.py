@@ -1,107 +1,32 @@
-"""From Python and NumPy objects to tensors, and the promotion and broadcasting that primitives leave out."""
+"""From Python and NumPy objects to tensors."""
 
-import functools
-import operator
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeAlias, TypeVar, cast
+from collections.abc import Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 
+from plait.array.promotion import SCALARS, default_dtype, python_scalar, result_type
 from plait.array.tensor import Tensor, unshared
 from plait.base import dtypes
 from plait.base.cache import Cache
-from plait.base.dims import Dim, Poly, Shape
+from plait.base.dims import Poly
 from plait.base.dtypes import DType
-from plait.base.errors import Error, FailedPrecondition, InvalidArgument, OutOfRange
+from plait.base.errors import Error, FailedPrecondition, InvalidArgument
 from plait.base.watching import unwatched
-from plait.core import context, dispatch, scope
+from plait.core import context, scope
 from plait.core.handler import Device
 from plait.core.scope import PLAIN, SITE, current
 from plait.core.spec import Spec
 from plait.core.value import Value, full, moved_to
-from plait.primitives import casts, creation, views
+from plait.primitives import casts, creation
 
 Operand: TypeAlias = Any
 """A tensor, a NumPy array, a nested list, or a scalar."""
 
-F = TypeVar("F", bound=Callable[..., Any])
 
-SCALARS = (bool, int, float, complex, bytes, str, np.generic, Poly)
-
-_INT, _REALS = frozenset({int}), frozenset({int, float})
+_REALS = frozenset({int, float})
 _PLAIN_DTYPES = frozenset(map(np.dtype, "?bhiqBHIQefdFD"))
 _constants: Cache[Any, Tensor] = Cache(1024)
-
-
-class BadAxis(InvalidArgument, OutOfRange):
-    """Both kinds, as in NumPy."""
-
-
-def at_call(error: Error, name: str, args: Sequence[Any]) -> Error:
-    """The error, naming that call and the user's line."""
-    shown = [arg._value.spec if isinstance(arg, Tensor) else type(arg).__name__ for arg in args]
-    return error.at(dispatch.describe_call(name, shown))
-
-
-def located(fn: F) -> F:
-    """Make the errors of a function that is no `composite` name it and the user's line."""
-
-    @functools.wraps(fn)
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        try:
-            return fn(*args, **kwargs)
-        except Error as error:
-            raise at_call(error, fn.__name__, args) from None
-
-    return cast(F, wrapper)
-
-
-def default_dtype(kind: dtypes.Kind) -> DType:
-    if kind not in dtypes.INEXACT:
-        return {"bool": dtypes.bool_, "string": dtypes.string}.get(kind, dtypes.int64)
-    real = context.context().default_float
-    return real if kind == "float" else dtypes.promote(real, dtypes.complex64)
-
-
-def inexact(dtype: DType) -> DType:
-    """The dtype of a function such as `sqrt`, which turns integers into floats."""
-    return default_dtype("float") if dtype.kind in dtypes.BITWISE else dtype
-
-
-def python_scalar(scalar: Any) -> Any:
-    scalar = scalar.item() if isinstance(scalar, np.generic) else scalar
-    return scalar.encode() if isinstance(scalar, str) else scalar
-
-
-def scalar_kind(scalar: Any) -> dtypes.Kind:
-    scalar = python_scalar(scalar)
-    for cls, dtype in dtypes.OF_SCALAR.items():
-        if isinstance(scalar, cls):
-            return dtype.kind
-    return "int"
-
-
-def result_type(*arrays_and_dtypes: Any) -> DType:
-    """The dtype of an op on these. A scalar takes the others' dtype, unless it is of a higher kind."""
-    found: list[DType] = []
-    kinds: list[dtypes.Kind] = []
-    for x in arrays_and_dtypes:
-        if isinstance(x, SCALARS):
-            kinds.append(scalar_kind(x))
-        elif (dtype := dtypes.as_dtype(x.dtype if isinstance(x, (Tensor, np.ndarray)) else x)) not in found:
-            found.append(dtype)
-    if not found and not kinds:
-        raise InvalidArgument("there must be at least one tensor or dtype")
-    if len(found) > 1:
-        found.sort(key=lambda dtype: -dtypes.RANK[dtype.kind])
-    result, *others = found or [default_dtype(kinds[0])]
-    for other in others:
-        result = dtypes.promote(result, other)
-    for kind in kinds:
-        if dtypes.RANK[kind] > dtypes.RANK[result.kind] or (result is dtypes.string and kind != "string"):
-            widest = dtypes.complex64 if result.kind == "float" and kind == "complex" else default_dtype(kind)
-            result = dtypes.promote(result, widest)
-    return result
 
 
 def scalar_tensor(scalar: Any, dtype: DType, device: Device | None = None) -> Tensor:
@@ -274,54 +199,3 @@ def _is_all_ints(obj: Any, inferred: DType) -> bool:
         return bool(item) and all(map(check, item)) if isinstance(item, list | tuple) else isinstance(item, int)
 
     return inferred.kind in dtypes.INTEGER or (inferred.kind == "float" and check(obj))
-
-
-def broadcast_shapes(*shapes: Sequence[Dim]) -> Shape:
-    """The shape that all of these broadcast to."""
-    result: list[Dim] = [1] * max(map(len, shapes), default=0)
-    for shape in shapes:
-        for axis, size in enumerate(shape, len(result) - len(shape)):
-            if result[axis] == 1:
-                result[axis] = size
-            elif size not in (1, result[axis]):
-                raise InvalidArgument(f"the shapes {' and '.join(str(tuple(s)) for s in shapes)} do not broadcast")
-    return tuple(result)
-
-
-def aligned(tensors: Sequence[Tensor], dtype: DType) -> list[Value]:
-    """The values in one dtype and one shape, as an elementwise primitive wants them."""
-    values = [tensor._value for tensor in tensors]
-    shapes = [value.spec.shape for value in values]
-    shape = shapes[0] if len(set(shapes)) == 1 else broadcast_shapes(*shapes)
-    return [views.spread(casts.as_dtype(value, dtype), shape) for value in values]
-
-
-def as_int(number: Any, what: str) -> int:
-    try:
-        return operator.index(number)
-    except TypeError:
-        raise InvalidArgument(f"{what} must be an integer, not {number!r}") from None
-
-
-def as_shape(shape: Any) -> Shape:
-    if type(shape) is int or (type(shape) is tuple and _INT.issuperset(map(type, shape))):
-        return shape if type(shape) is tuple else (shape,)
-    sizes = shape if isinstance(shape, Iterable) and getattr(shape, "ndim", None) != 0 else (shape,)
-    return tuple(size if isinstance(size, Poly) else as_int(size, "a size") for size in sizes)
-
-
-def as_axis(axis: Any, ndim: int) -> int:
-    number = as_int(axis, "an axis")
-    if not -ndim <= number < ndim:
-        raise BadAxis(f"there is no axis {number} in a tensor with {ndim}")
-    return number % ndim
-
-
-def as_axes(axes: Any, ndim: int) -> tuple[int, ...]:
-    """None stands for every axis."""
-    if axes is None:
-        return tuple(range(ndim))
-    result = tuple(as_axis(axis, ndim) for axis in (axes if isinstance(axes, tuple | list) else (axes,)))
-    if len(set(result)) != len(result):
-        raise InvalidArgument(f"the axes {axes} name one axis twice")
-    return result

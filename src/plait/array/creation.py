@@ -6,24 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from plait.array.arguments import as_shape, located
 from plait.array.composite import composite
-from plait.array.convert import (
-    SCALARS,
-    Operand,
-    as_shape,
-    as_tensor,
-    asarray,
-    default_dtype,
-    inexact,
-    located,
-    python_scalar,
-    result_type,
-    scalar_beside,
-    scalar_key,
-    scalar_kind,
-)
+from plait.array.convert import Operand, as_tensor, asarray, scalar_beside, scalar_key
 from plait.array.elementwise import astype, floor, isinf, on_parts, where
 from plait.array.manipulation import broadcast_to
+from plait.array.promotion import SCALARS, default_dtype, inexact, python_scalar, result_type, scalar_kind
 from plait.array.tensor import Tensor
 from plait.base import dims, dtypes
 from plait.base.cache import Cache

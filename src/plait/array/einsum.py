@@ -9,10 +9,11 @@ from typing import NamedTuple
 import numpy as np
 
 from plait.array.composite import composite
-from plait.array.convert import Operand, as_tensor, result_type
+from plait.array.convert import Operand, as_tensor
 from plait.array.elementwise import astype
 from plait.array.manipulation import diagonal, moveaxis, permute_dims, reshape
 from plait.array.products import matmul
+from plait.array.promotion import result_type
 from plait.array.statistics import sum
 from plait.array.tensor import Tensor
 from plait.base import dims, dtypes

@@ -9,20 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from plait.array.arguments import at_call, located
 from plait.array.composite import binary, composite, unary
-from plait.array.convert import (
-    Operand,
-    aligned,
-    as_tensor,
-    asarray,
-    at_call,
-    broadcast_shapes,
-    converted,
-    inexact,
-    located,
-    paired,
-    result_type,
-)
+from plait.array.convert import Operand, as_tensor, asarray, converted, paired
+from plait.array.promotion import aligned, broadcast_shapes, inexact, result_type
 from plait.array.tensor import Tensor
 from plait.base import dtypes
 from plait.base.dtypes import DType

@@ -6,12 +6,13 @@
 
 from typing import Any
 
+from plait.array.arguments import as_axes, as_axis, as_shape, located
 from plait.array.composite import composite
-from plait.array.convert import as_axes, as_axis, as_shape, default_dtype, inexact, located
 from plait.array.creation import full, made_on, narrow_positions
 from plait.array.elementwise import astype, conj, where
 from plait.array.manipulation import moveaxis
 from plait.array.padding import pad, roll
+from plait.array.promotion import default_dtype, inexact
 from plait.array.tensor import Tensor
 from plait.base import dims
 from plait.base.dims import Dim

@@ -6,11 +6,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from plait.array.arguments import as_axis
 from plait.array.composite import composite
-from plait.array.convert import adopted, as_axis, asarray, broadcast_shapes, host_values
+from plait.array.convert import adopted, asarray, host_values
 from plait.array.creation import full, positions
 from plait.array.elementwise import astype, minimum
 from plait.array.manipulation import broadcast_to, permute_dims, reshape
+from plait.array.promotion import broadcast_shapes
 from plait.array.tensor import Tensor, blank_tensor
 from plait.base import dims, dtypes
 from plait.base.dims import Dim, Poly, Shape

@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from plait.array.convert import default_dtype, located
+from plait.array.arguments import located
+from plait.array.promotion import default_dtype
 from plait.array.tensor import Tensor
 from plait.base import dtypes
 from plait.base.dtypes import DType

@@ -6,14 +6,16 @@ NumPy's `LinAlgError`.
 
 from typing import Any, NamedTuple
 
+from plait.array.arguments import as_axis, as_int
 from plait.array.composite import composite
-from plait.array.convert import Operand, as_axis, as_int, broadcast_shapes, inexact, result_type
+from plait.array.convert import Operand
 from plait.array.creation import eye, full
 from plait.array.elementwise import astype
 from plait.array.inspection import finfo
 from plait.array.manipulation import broadcast_to, diagonal, matrix_transpose, moveaxis, reshape, stack, unstack
 from plait.array.norms import matrix_norm, vector_norm
 from plait.array.products import matmul, tensordot, vecdot
+from plait.array.promotion import broadcast_shapes, inexact, result_type
 from plait.array.statistics import count_nonzero, sum
 from plait.array.tensor import Tensor
 from plait.base import dims

@@ -3,19 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
+from plait.array.arguments import as_axes, as_axis, as_int, as_shape, located
 from plait.array.composite import composite, unary
-from plait.array.convert import (
-    Operand,
-    as_axes,
-    as_axis,
-    as_int,
-    as_shape,
-    as_tensor,
-    asarray,
-    broadcast_shapes,
-    located,
-    result_type,
-)
+from plait.array.convert import Operand, as_tensor, asarray
+from plait.array.promotion import broadcast_shapes, result_type
 from plait.array.tensor import Tensor
 from plait.base import dims
 from plait.base.errors import InvalidArgument

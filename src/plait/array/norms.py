@@ -4,10 +4,11 @@ import math
 from typing import Any
 
 from plait.array import statistics
+from plait.array.arguments import as_axes
 from plait.array.composite import composite
-from plait.array.convert import as_axes, python_scalar
 from plait.array.elementwise import abs, astype, isfinite, sqrt, where
 from plait.array.manipulation import reshape
+from plait.array.promotion import python_scalar
 from plait.array.statistics import count_nonzero, in_full_precision, stop_gradient, sum
 from plait.array.tensor import Tensor
 from plait.base import dtypes

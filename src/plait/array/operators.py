@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from plait.array import elementwise, indexing, manipulation, products, statistics, updates
-from plait.array.convert import SCALARS
+from plait.array.promotion import SCALARS
 from plait.array.tensor import Tensor
 from plait.base.errors import Error, InvalidArgument
 from plait.base.ownership import ALONE, references

@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from plait.array.arguments import as_axis, as_shape, located
 from plait.array.composite import composite
-from plait.array.convert import Operand, as_axis, as_shape, as_tensor, asarray, host_values, located
+from plait.array.convert import Operand, as_tensor, asarray, host_values
 from plait.array.creation import arange, full, zeros
 from plait.array.elementwise import clip, minimum
 from plait.array.indexing import take

@@ -2,10 +2,11 @@
 
 from typing import Any
 
+from plait.array.arguments import as_axes, as_int
 from plait.array.composite import binary, composite
-from plait.array.convert import as_axes, as_int, broadcast_shapes, result_type
 from plait.array.elementwise import astype, conj
 from plait.array.manipulation import moveaxis, reshape
+from plait.array.promotion import broadcast_shapes, result_type
 from plait.array.statistics import sum
 from plait.array.tensor import Tensor
 from plait.base import dims, dtypes

@@ -11,26 +11,16 @@ from typing import Any
 import numpy as np
 
 from plait.array import elementwise, statistics
+from plait.array.arguments import as_axis, as_int, as_shape, located
 from plait.array.checks import check
 from plait.array.composite import composite
 from plait.array.containers import Container
-from plait.array.convert import (
-    Operand,
-    as_axis,
-    as_int,
-    as_shape,
-    as_tensor,
-    default_dtype,
-    located,
-    paired,
-    result_type,
-    scalar_beside,
-    scalar_tensor,
-)
+from plait.array.convert import Operand, as_tensor, paired, scalar_beside, scalar_tensor
 from plait.array.creation import full, positions
 from plait.array.elementwise import astype
 from plait.array.indexing import take
 from plait.array.manipulation import reshape
+from plait.array.promotion import default_dtype, result_type
 from plait.array.tensor import Tensor
 from plait.array.variable import Variable
 from plait.base import dims, dtypes
@@ -196,7 +186,7 @@ class Generator(Container):
     @located
     def uniform(self, shape: Any = (), low: Operand = 0, high: Operand = 1, *, dtype: Any = None) -> Tensor:
         """Floats spread evenly over [low, high)."""
-        result = self._draw(_uniform, as_shape(shape), _float_dtype(dtype))
+        result = self._draw(_uniform, _shape_first(shape, low, high), _float_dtype(dtype))
         return (
             result
             if _is(low, 0) and _is(high, 1)
@@ -206,7 +196,7 @@ class Generator(Container):
     @located
     def normal(self, shape: Any = (), mean: Operand = 0, std: Operand = 1, *, dtype: Any = None) -> Tensor:
         """Normally distributed floats."""
-        result = self._draw(_normal, as_shape(shape), _float_dtype(dtype))
+        result = self._draw(_normal, _shape_first(shape, mean, std), _float_dtype(dtype))
         return result if _is(mean, 0) and _is(std, 1) else result * std + mean
 
     @located
@@ -240,6 +230,12 @@ class Generator(Container):
             return argsort(self._draw(_bits, as_shape(x)))  # ties among 64 bits are too rare to bias it
         x = as_tensor(x)
         return take(x, self.permutation(x.shape[as_axis(axis, x.ndim)]), axis=axis)
+
+
+def _shape_first(shape: Any, first: Operand, second: Operand) -> Shape:
+    if type(second) is tuple and isinstance(shape, int | float) and isinstance(first, int | float):
+        raise InvalidArgument(f"the shape goes first, unlike NumPy's; did you mean ({second}, {shape}, {first})?")
+    return as_shape(shape)
 
 
 def _is(operand: Operand, number: int) -> bool:

@@ -5,11 +5,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from plait.array.arguments import located
 from plait.array.composite import composite
-from plait.array.convert import Operand, adopted, as_tensor, host_values, located, paired, result_type
+from plait.array.convert import Operand, adopted, as_tensor, host_values, paired
 from plait.array.elementwise import astype
 from plait.array.indexing import take
 from plait.array.manipulation import reshape
+from plait.array.promotion import result_type
 from plait.array.statistics import any
 from plait.array.tensor import Tensor
 from plait.base import dims

@@ -4,9 +4,9 @@ import math
 from typing import NamedTuple
 
 from plait.array import statistics
+from plait.array.arguments import as_axis, as_int
 from plait.array.checks import check
 from plait.array.composite import composite
-from plait.array.convert import as_axis, as_int
 from plait.array.creation import full, narrow_positions
 from plait.array.elementwise import astype, isnan, where
 from plait.array.indexing import take_along_axis

@@ -3,11 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
+from plait.array.arguments import as_axes, as_axis, as_int, located
 from plait.array.composite import composite, unary
-from plait.array.convert import Operand, as_axes, as_axis, as_int, as_tensor, inexact, located, operands
+from plait.array.convert import Operand, as_tensor, operands
 from plait.array.creation import full, full_like, narrow_positions
 from plait.array.elementwise import astype, conj, exp, isfinite, isnan, log, on_parts, real, sqrt, where
 from plait.array.manipulation import broadcast_to, concat, reshape
+from plait.array.promotion import inexact
 from plait.array.tensor import Tensor
 from plait.base import dims, dtypes
 from plait.base.dims import Dim

@@ -68,6 +68,8 @@ class Tensor(Operators):
     __array_priority__ = 100  # so that a NumPy array on the left defers to our operators
 
     def __init__(self, value: Value) -> None:
+        if not isinstance(value, Value):
+            raise InvalidArgument("make a tensor with pt.asarray").at(f"Tensor({type(value).__name__})")
         self._value = value
 
     @property

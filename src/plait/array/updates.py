@@ -2,10 +2,11 @@
 
 from typing import Any, NamedTuple
 
-from plait.array.convert import SCALARS, Operand, operands, paired, result_type
+from plait.array.convert import Operand, operands, paired
 from plait.array.elementwise import astype, where
 from plait.array.indexing import MANY_INDICES, is_mask, key_for_host, parse_key, resolve_masks, selection
 from plait.array.manipulation import reshape
+from plait.array.promotion import SCALARS, result_type
 from plait.array.tensor import Tensor
 from plait.base.dims import Shape
 from plait.base.errors import InvalidArgument

@@ -79,4 +79,4 @@ def _as_dim(size: Any) -> Dim:
     try:
         return operator.index(size)
     except TypeError:
-        raise InvalidArgument(f"a size must be an integer or a name, not {size!r}") from None
+        raise InvalidArgument(f"a size must be an integer, or a name such as 'batch', not {size!r}") from None

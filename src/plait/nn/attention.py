@@ -4,8 +4,8 @@ import math
 
 import plait as pt
 from plait.array.composite import composite
-from plait.array.convert import inexact
 from plait.array.creation import positions
+from plait.array.promotion import inexact
 from plait.array.tensor import Tensor
 from plait.base.errors import InvalidArgument
 

@@ -5,8 +5,8 @@ from typing import Any
 import plait as pt
 from plait.array.checks import check_indices
 from plait.array.composite import composite
-from plait.array.convert import default_dtype, inexact
 from plait.array.creation import positions
+from plait.array.promotion import default_dtype, inexact
 from plait.array.statistics import in_full_precision
 from plait.array.tensor import Tensor
 from plait.base.dtypes import DType

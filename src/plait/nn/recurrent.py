@@ -3,8 +3,9 @@
 from typing import Any
 
 import plait as pt
+from plait.array.arguments import located
 from plait.array.composite import composite
-from plait.array.convert import as_tensor, located
+from plait.array.convert import as_tensor
 from plait.array.tensor import Tensor
 from plait.base.errors import InvalidArgument
 from plait.nn.layers import linear, uniform_weights

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import plait as pt
+from plait.array.arguments import as_axis, as_int
 from plait.array.composite import composite
-from plait.array.convert import as_axis, as_int
 from plait.array.tensor import Tensor
 from plait.base import dims
 from plait.base.dims import Dim

@@ -8,7 +8,8 @@ import numpy as np
 import plait as pt
 from plait.array import ties, tree
 from plait.array.composite import composite
-from plait.array.convert import default_dtype, scalar_beside
+from plait.array.convert import scalar_beside
+from plait.array.promotion import default_dtype
 from plait.array.tensor import Tensor
 from plait.base import dtypes
 from plait.base.errors import InvalidArgument

@@ -8,8 +8,9 @@ from collections.abc import Callable
 from typing import Any
 
 from plait.array import elementwise, manipulation, statistics, ties, tree
+from plait.array.arguments import as_int, located
 from plait.array.composite import Composite
-from plait.array.convert import as_int, inexact, located
+from plait.array.promotion import inexact
 from plait.array.tensor import Tensor
 from plait.base import dtypes
 from plait.base.errors import InvalidArgument

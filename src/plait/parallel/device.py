@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from plait.array import tree
-from plait.array.convert import Operand, as_axis, as_tensor, located
+from plait.array.arguments import as_axis, located
+from plait.array.convert import Operand, as_tensor
 from plait.array.tensor import Tensor
 from plait.array.variable import Variable
 from plait.base import dims

@@ -7,7 +7,9 @@ from typing import Any
 import numpy as np
 
 from plait.array import tree
-from plait.array.convert import SCALARS, as_axis, as_int, as_tensor
+from plait.array.arguments import as_axis, as_int
+from plait.array.convert import as_tensor
+from plait.array.promotion import SCALARS
 from plait.array.random import Stream
 from plait.array.tensor import Tensor
 from plait.base.dims import Dim

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from plait.array import tree
-from plait.array.convert import SCALARS, as_tensor, asarray, result_type
+from plait.array.convert import as_tensor, asarray
+from plait.array.promotion import SCALARS, result_type
 from plait.array.tensor import Tensor
 from plait.base.errors import InvalidArgument
 from plait.core.op import Op, register

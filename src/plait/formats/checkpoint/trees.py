@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 
 from plait.array import tree as trees
-from plait.array.convert import SCALARS, asarray
+from plait.array.convert import asarray
+from plait.array.promotion import SCALARS
 from plait.array.tensor import Tensor
 from plait.array.variable import Variable
 from plait.base import dtypes, storage

@@ -9,7 +9,9 @@ from typing import Any
 import numpy as np
 
 from plait.array import tree
-from plait.array.convert import SCALARS, as_shape, as_tensor, result_type, scalar_tensor
+from plait.array.arguments import as_shape
+from plait.array.convert import as_tensor, scalar_tensor
+from plait.array.promotion import SCALARS, result_type
 from plait.array.tensor import Tensor
 from plait.base.dims import Dim
 from plait.base.errors import Error, InvalidArgument, ResourceExhausted

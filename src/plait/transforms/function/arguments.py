@@ -9,7 +9,8 @@ import numpy as np
 
 from plait.array import tree
 from plait.array.containers import Container
-from plait.array.convert import SCALARS, asarray
+from plait.array.convert import asarray
+from plait.array.promotion import SCALARS
 from plait.array.tensor import Tensor
 from plait.array.variable import Variable
 from plait.base.errors import InvalidArgument

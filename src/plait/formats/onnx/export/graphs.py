@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from plait.array.convert import broadcast_shapes
+from plait.array.promotion import broadcast_shapes
 from plait.base import dtypes
 from plait.base.dims import Dim, Poly, Shape
 from plait.base.errors import Unimplemented

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Literal
 
 import plait as pt
-from plait.array.convert import as_axis
+from plait.array.arguments import as_axis
 from plait.array.creation import positions
 from plait.array.indexing import as_index
 from plait.array.tensor import Tensor

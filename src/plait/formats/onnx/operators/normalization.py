@@ -3,7 +3,7 @@
 from typing import Literal
 
 import plait as pt
-from plait.array.convert import as_axis
+from plait.array.arguments import as_axis
 from plait.array.statistics import in_full_precision
 from plait.array.tensor import Tensor
 from plait.base import dtypes

@@ -3,7 +3,7 @@
 from typing import Any
 
 import plait as pt
-from plait.array.convert import as_axis
+from plait.array.arguments import as_axis
 from plait.array.tensor import Tensor
 from plait.base.dtypes import DType
 from plait.formats.onnx.operators.convolution import convolve

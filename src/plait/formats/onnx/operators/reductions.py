@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import plait as pt
-from plait.array.convert import as_axes, as_axis
+from plait.array.arguments import as_axes, as_axis
 from plait.array.creation import positions
 from plait.array.tensor import Tensor
 from plait.base import dims, dtypes

@@ -11,7 +11,7 @@ from typing import Any, Literal
 import numpy as np
 
 import plait as pt
-from plait.array.convert import as_axes
+from plait.array.arguments import as_axes
 from plait.array.creation import positions
 from plait.array.tensor import Tensor
 from plait.base import dims, dtypes

@@ -5,7 +5,8 @@ from typing import Literal
 import numpy as np
 
 import plait as pt
-from plait.array.convert import as_axis, host_values
+from plait.array.arguments import as_axis
+from plait.array.convert import host_values
 from plait.array.tensor import Tensor
 from plait.formats.onnx.operators.registry import Number, operator
 

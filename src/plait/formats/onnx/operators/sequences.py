@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 import plait as pt
-from plait.array.convert import as_axis
+from plait.array.arguments import as_axis
 from plait.array.tensor import Tensor
 from plait.base.dtypes import DType
 from plait.base.errors import InvalidArgument, OutOfRange

@@ -4,7 +4,7 @@ import itertools
 from typing import Literal
 
 import plait as pt
-from plait.array.convert import as_axes, as_axis
+from plait.array.arguments import as_axes, as_axis
 from plait.array.tensor import Tensor
 from plait.base import dims
 from plait.base.dims import Dim

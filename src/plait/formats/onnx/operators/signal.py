@@ -1,7 +1,7 @@
 """Fourier transforms. ONNX keeps a real and an imaginary part along a last axis."""
 
 import plait as pt
-from plait.array.convert import as_axis
+from plait.array.arguments import as_axis
 from plait.array.tensor import Tensor
 from plait.formats.onnx.operators.registry import Number, operator
 from plait.nn.windows import sliding_windows

@@ -4,8 +4,8 @@ import itertools
 from typing import Any, Literal
 
 import plait as pt
+from plait.array.arguments import as_axis
 from plait.array.checks import check_indices
-from plait.array.convert import as_axis
 from plait.array.indexing import as_index
 from plait.array.tensor import Tensor
 from plait.base import dims

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 import plait as pt
-from plait.array.convert import as_axis
+from plait.array.arguments import as_axis
 from plait.array.tensor import Tensor
 from plait.base import dims, dtypes
 from plait.base.dims import Dim

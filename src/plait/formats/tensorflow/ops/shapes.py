@@ -5,7 +5,7 @@ import math
 from typing import Any, Literal
 
 import plait as pt
-from plait.array.convert import as_axis
+from plait.array.arguments import as_axis
 from plait.array.tensor import Tensor
 from plait.base import dims
 from plait.base.dtypes import DType
