@@ -18,6 +18,8 @@ from plait.compiler.cpu.target import Target
 from plait.compiler.order import dependencies, in_order, must_stay_apart
 from plait.compiler.program import Buffer, Loop, Step
 
+_LIGHT_CYCLES = 6 * PARALLEL_CYCLES
+
 
 @dataclass(eq=False)
 class _Group:
@@ -59,10 +61,11 @@ def fuse(steps: list[Step], kept: set[Buffer], target: Target, threads: int, own
     local = recompute(groups, steps, kept, target)
     users = Counter(b for group, _ in groups for b in {b for step in group for b in step.reads + step.writes})
     local |= {buffer for buffer, count in users.items() if count == 1 and buffer not in kept and not buffer.home}
-    changing = {b for step in steps for written in step.writes for b in (written, written.overwrites)} - local
     result: list[Step] = []
     counts: dict[dims.Symbol, Dim] = {}
-    is_heavy = sum(step.cycles for step in steps if isinstance(step, Nest)) > 100 * PARALLEL_CYCLES
+    # Small kernels pass their results between cores if they are shared, which only a fair amount of work repays.
+    cycles = sum(step.cycles for step in steps if isinstance(step, Nest))
+    least_shared = _LIGHT_CYCLES if len(groups) > 2 and cycles < _LIGHT_CYCLES else PARALLEL_CYCLES
     for group, rows in groups:
         nests = tuple(_with_counts(step, counts) for step in group if isinstance(step, Nest))
         if not nests:
@@ -70,10 +73,7 @@ def fuse(steps: list[Step], kept: set[Buffer], target: Target, threads: int, own
             continue
         nests, made = streaming_out(nests, rows, target, threads)
         local |= made
-        # Data that one small kernel leaves on another core can cost the next more than sharing the work saved.
-        moved = {b for nest in nests for b in nest.reads + nest.writes if b in changing or b.home}
-        delay = 0 if is_heavy or len(groups) <= 2 else sum(estimate(buffer.nbytes) for buffer in moved)
-        kernel = tile(nests, rows, local, target, threads, min(PARALLEL_CYCLES + delay, 6 * PARALLEL_CYCLES))
+        kernel = tile(nests, rows, local, target, threads, least_shared)
         result.append(fetching_ahead(kernel, target))
         for partials in [nest.stage.out for nest in nests if nest.crosses]:
             counts[chunks_symbol(partials)] = kernel.chunks

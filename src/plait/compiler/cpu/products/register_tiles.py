@@ -108,6 +108,8 @@ class Tiles:
                     f.store(kind, right[n], self._at(copied_row, n))
             for pointer, totals in zip(a_rows, sums, strict=True):
                 widest = f.splat(self.scalar, f.load(self.scalar, self._at(pointer, column)), self.vectors[0])
+                if len(set(kinds.values())) > 1:  # or LLVM would broadcast again for the half, in place of a multiply
+                    widest = f.op(f'call {kinds[0]} asm "", "=v,0"({kinds[0]} {widest})')
                 for n, total in totals.items():
                     is_widest = kinds[n] == kinds[0]
                     left = widest if is_widest else f.shuffle(kinds[0], widest, "poison", range(self.vectors[n]))
