@@ -181,11 +181,10 @@ def _bisection(table: Value, items: Value, side: str) -> Value | None:
     """All the items take each step together, with no branch."""
     if not isinstance(count := table.shape[-1], int) or count == 0:
         return None
-    rows = [positions(items.shape, axis, items) for axis in range(items.ndim - 1)]
     places, read = full(items.spec.with_dtype(dtypes.int64), 0), replace(gather, checks=None, has_effect=False)
 
     def moved(step: int) -> Value:
-        last = read(table, *rows, places + (step - 1), axis=0)
+        last = read(table, *row_indices(places + (step - 1)), axis=0)
         a, b = (last, items) if side == "left" else (items, last)
         is_below = (a < b) | (b.ne(b) & a.eq(a))
         return where(is_below if side == "left" else ~is_below, places + step, places)

@@ -271,7 +271,7 @@ class _Writer:
             yield Emitter(e.f, {}, sizes)
             return
         counter = kernel.trips[0]
-        with e.scope({}), e.f.loop(sizes[counter], _after_pass(e, counter, [kernel])) as trip:
+        with e.f.loop(sizes[counter], _after_pass(e, counter, [kernel])) as trip:
             yield Emitter(e.f, {}, sizes | {counter: trip})
 
     def _function(self, nest: Nest, depth: int) -> str:

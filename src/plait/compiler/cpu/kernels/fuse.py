@@ -9,7 +9,7 @@ from functools import partial
 from plait.base import dims
 from plait.base.dims import Dim, Var, estimate
 from plait.compiler.cpu.kernels.recompute import recompute
-from plait.compiler.cpu.kernels.tiling import ENOUGH_ROWS, tile
+from plait.compiler.cpu.kernels.tiling import is_too_coarse, tile
 from plait.compiler.cpu.kernels.trips import through_trips
 from plait.compiler.cpu.loops.streams import fetching_ahead, streaming_out
 from plait.compiler.cpu.nests import PARALLEL_CYCLES, Loops, Nest
@@ -140,10 +140,6 @@ def _joint_rows(first: _Group, second: _Group, target: Target) -> Dim:
     if second.before[first] == 0:
         return 0
     rows = dims.common_divisor(dims.common_divisor(first.rows, second.rows), second.before[first])
-    for side in (first, second):
-        spills = side.widest > estimate(rows) * target.l2_bytes // 2
-        is_heavy = side.cycles > estimate(rows) * PARALLEL_CYCLES  # so that even one row would be worth sharing
-        fewest = dims.small_estimate(rows, 1) if is_heavy else estimate(rows)
-        if rows != side.rows and (fewest < ENOUGH_ROWS or spills):
-            return 0
+    if any(rows != side.rows and is_too_coarse(rows, side.cycles, side.widest, target) for side in (first, second)):
+        return 0
     return 0 if must_stay_apart(first, second) else rows

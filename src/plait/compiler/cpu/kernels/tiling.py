@@ -6,12 +6,11 @@ from functools import reduce
 
 from plait.base import dims
 from plait.base.dims import Dim, Symbol, estimate
-from plait.compiler.cpu.nests import Loops, Nest, Product
+from plait.compiler.cpu.nests import PARALLEL_CYCLES, Loops, Nest, Product
 from plait.compiler.cpu.target import Target
 from plait.compiler.program import Buffer, Step
 
-ENOUGH_ROWS = 8
-"""Fusion may not leave fewer pieces than this to share among threads."""
+_ENOUGH_ROWS = 8  # fusion may not leave fewer pieces than this to share among threads
 _MAX_CHUNKS = 64
 _CHUNKS_FOR_A_THREAD = 8  # enough for stealing to even out a thread that is slow or late
 _ROWS_TO_HIDE_LATENCY = 8  # with fewer, each nest waits for the last sum or division of the one before
@@ -49,6 +48,13 @@ class Kernel(Step):
         head += ", through many trips" if self.trips else ""
         scratch = f"; scratch {', '.join(sorted(map(repr, self.scratch)))}" if self.scratch else ""
         return "\n  ".join([head + scratch, *map(str, self.nests)])
+
+
+def is_too_coarse(rows: Dim, cycles: int, widest: int, target: Target) -> bool:
+    """Whether work that is cut into these rows would leave threads idle, or spill a row of its `widest` bytes."""
+    is_heavy = cycles > estimate(rows) * PARALLEL_CYCLES  # so that even one row would be worth sharing
+    fewest = dims.small_estimate(rows, 1) if is_heavy else estimate(rows)
+    return fewest < _ENOUGH_ROWS or widest > estimate(rows) * target.l2_bytes // 2
 
 
 def tile(

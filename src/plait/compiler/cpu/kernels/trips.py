@@ -8,7 +8,7 @@ from functools import reduce
 
 from plait.base import dims
 from plait.base.dims import Dim, estimate
-from plait.compiler.cpu.kernels.tiling import ENOUGH_ROWS, Kernel, tile
+from plait.compiler.cpu.kernels.tiling import Kernel, is_too_coarse, tile
 from plait.compiler.cpu.nests import PARALLEL_CYCLES, Nest
 from plait.compiler.cpu.target import Target
 from plait.compiler.program import Buffer, Loop, Step
@@ -27,10 +27,8 @@ def through_trips(loop: Loop, steps: list[Step], local: set[Buffer], target: Tar
     rows, cycles = reduce(dims.common_divisor, dict.fromkeys(cuts)), sum(nest.cycles for nest in nests)
     if cycles < _LEAST_SHARED or cycles * estimate(loop.count) < 4 * PARALLEL_CYCLES:
         return None
-    fewest = dims.small_estimate(rows, 1) if cycles > estimate(rows) * PARALLEL_CYCLES else estimate(rows)
-    if fewest < ENOUGH_ROWS or any(nest.parts_in_order(rows) != rows for nest in nests):
-        return None
-    if max(estimate(nest.stage.out.nbytes) for nest in nests) > estimate(rows) * target.l2_bytes // 2:
+    widest = max(estimate(nest.stage.out.nbytes) for nest in nests)
+    if is_too_coarse(rows, cycles, widest, target) or any(nest.parts_in_order(rows) != rows for nest in nests):
         return None
     kernel = tile(nests, rows, local, target, threads, _LEAST_SHARED, is_repeated=True)
     return replace(kernel, trips=(loop.counter, loop.count))
